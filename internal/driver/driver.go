@@ -1,0 +1,151 @@
+// Package driver is the contract between package gpu and a vendor's driver.
+//
+// Every method may be called from any goroutine, on any thread, concurrently.
+// A call leaves its thread's current context, current device and capture mode
+// as it found them, and never disturbs another thread's graph capture. Record,
+// Query, Launch, Copy, Fill and LaunchGraph allocate nothing when they succeed.
+//
+// Errors carry a code, and a *gpuring.DriverError where a vendor call failed:
+//
+//	ErrDeviceLost     the status is fatal to the context
+//	ErrCapturing      refused because of a graph capture, which is unharmed
+//	ErrForeignStream  from Adopt
+//	ErrUnsupported    the driver lacks the call
+//	ErrDriver         anything else; the device is still usable
+package driver
+
+import "time"
+
+// Handles are the vendor's own values.
+type (
+	Stream   uintptr
+	Event    uintptr
+	Module   uintptr
+	Function uintptr
+	Graph    uintptr // instantiated, ready to launch
+)
+
+// Info describes an open device.
+type Info struct {
+	Driver  string // "cuda", "hip" or "sim"
+	Ordinal int
+	Name    string
+	ID      string // the same for one physical device in every process: a UUID or bus address
+	Version string // of the driver
+	Queues  int    // hardware queues that the process's streams share
+
+	// MaxMarks is the most marks that may be pending on one stream. It stays
+	// well below the depth at which the driver blocks an enqueue.
+	MaxMarks int
+
+	Words, Bells, Graphs, Timing bool
+}
+
+// EventKind selects how an event is created.
+type EventKind int
+
+// The kinds of event.
+const (
+	PlainEvent    EventKind = iota // no timing; the fastest to query
+	BlockingEvent                  // SyncEvent sleeps on it
+	TimingEvent                    // for Elapsed
+)
+
+// CaptureMode has the vendors' numbering.
+type CaptureMode int
+
+// The capture modes. All but CaptureRelaxed must end on the thread they began on.
+const (
+	CaptureGlobal CaptureMode = iota
+	CaptureThreadLocal
+	CaptureRelaxed
+)
+
+// Launch is one kernel launch. Each argument is passed by pointer to its
+// 8 little-endian bytes, so narrower parameters take the low bytes.
+type Launch struct {
+	Function    Function
+	Grid, Block [3]uint32
+	SharedBytes uint32
+	NumArgs     int
+	Args        [MaxArgs]uint64
+}
+
+// MaxArgs is the most arguments that a kernel can be given.
+const MaxArgs = 32
+
+// Bell writes an eventfd from a host callback, without entering Go.
+type Bell interface {
+	// Take reports whether the bell rang since the last Take. Rings between two
+	// Takes merge into one write. It makes no driver call, and is safe during
+	// and after Close.
+	Take() bool
+	// Close makes no driver call. Once it returns the eventfd is never written
+	// again, and callbacks that are still queued stay harmless. It may race with
+	// Ring, which then fails or queues a harmless callback.
+	Close()
+}
+
+// Driver is one open device.
+type Driver interface {
+	Info() Info
+
+	// NewStream makes a stream that does not synchronise with the default one.
+	NewStream() (Stream, error)
+	// Adopt checks that a raw handle can be served from any thread, and returns
+	// the handle to use for it. 0 and 1 are the device's default stream.
+	Adopt(raw uintptr) (Stream, error)
+	// DestroyStream returns at once, even with work pending.
+	DestroyStream(s Stream) error
+	// QueryStream reports whether all work on s is done. A capturing stream
+	// gives ErrCapturing.
+	QueryStream(s Stream) (idle bool, err error)
+	// SyncStream is the vendor's own stream synchronisation.
+	SyncStream(s Stream) error
+
+	NewEvent(kind EventKind) (Event, error)
+	DestroyEvent(e Event) error
+	// Record records e on s. If word is not 0, the stream then stores value in
+	// the 64-bit word at that device address; the word is only a hint, so a
+	// refusal of that store is no error unless it is fatal. A capturing stream
+	// gives ErrCapturing, with nothing queued.
+	Record(s Stream, e Event, word, value uint64) error
+	// Query reports whether e is done. It may race with a Record of e.
+	Query(e Event) (done bool, err error)
+	// SyncEvent blocks until e is done.
+	SyncEvent(e Event) error
+	// Elapsed is the device time between two finished timing events.
+	Elapsed(from, to Event) (time.Duration, error)
+
+	// NewBell makes no driver call. The caller keeps eventFD open until Close.
+	NewBell(eventFD int) (Bell, error)
+	// Ring queues a host callback on s that rings b. If after is not 0, s first
+	// waits for that event.
+	Ring(s Stream, after Event, b Bell) error
+
+	// AllocHost returns zeroed, pinned, coherent memory, aligned to 64 bytes,
+	// and its device address.
+	AllocHost(bytes int) (mem []byte, addr uint64, err error)
+	FreeHost(mem []byte) error
+	Alloc(bytes int) (addr uint64, err error)
+	Free(addr uint64) error
+	// Copy queues a copy between device addresses, those of AllocHost included.
+	Copy(s Stream, dst, src uint64, bytes int) error
+	Fill(s Stream, dst uint64, value byte, bytes int) error
+
+	LoadModule(image []byte) (Module, error)
+	UnloadModule(m Module) error
+	// Function also forces a lazily loaded kernel to load, where the driver can.
+	Function(m Module, name string) (Function, error)
+	// Launch does not keep l.
+	Launch(s Stream, l *Launch) error
+
+	BeginCapture(s Stream, mode CaptureMode) error
+	EndCapture(s Stream) (Graph, error)
+	LaunchGraph(s Stream, g Graph) error
+	DestroyGraph(g Graph) error
+
+	// Close releases the context, unless leak is set because the device may
+	// still touch memory that lives in it. No call may follow.
+	Close(leak bool) error
+}
