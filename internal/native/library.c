@@ -51,6 +51,7 @@ const char *gn_call_name(int hip, int call) { return rows[call].symbol[hip]; }
 
 const char *gn_status_name(const gn_api *api, gn_status status) {
   if (api->hip) return api->hip_error_name(status);
+  if (status == GN_STUB_LIBRARY) return "CUDA_ERROR_STUB_LIBRARY"; // a stub cannot say so itself
   const char *name = NULL;
   return api->cu_error_name(status, &name) == GN_OK ? name : NULL;
 }

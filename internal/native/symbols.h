@@ -91,6 +91,7 @@
 // Our name, the value, the vendors' names.
 #define GN_CONSTANTS(BOTH, CUDA, HIP) \
   BOTH(GN_OK, 0, CUDA_SUCCESS, hipSuccess) \
+  CUDA(GN_STUB_LIBRARY, 34, CUDA_ERROR_STUB_LIBRARY) \
   BOTH(GN_NO_DEVICE, 100, CUDA_ERROR_NO_DEVICE, hipErrorNoDevice) \
   BOTH(GN_INVALID_DEVICE, 101, CUDA_ERROR_INVALID_DEVICE, hipErrorInvalidDevice) \
   BOTH(GN_NOT_READY, 600, CUDA_ERROR_NOT_READY, hipErrorNotReady) \
