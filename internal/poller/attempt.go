@@ -31,8 +31,8 @@ func attempt(q *request) (result int32, mayBlock bool) {
 	}
 
 	size := min(len(q.Buf), math.MaxInt32)
-	if size == 0 && q.Kind == Read {
-		return plain(&q.Request), false // recv would wait for data, and drop a datagram
+	if q.empty() {
+		return access(q), false
 	}
 	message, vector := uintptr(unix.SYS_RECVFROM), uintptr(unix.SYS_PREADV2)
 	if q.Kind == Write {
@@ -45,6 +45,7 @@ func attempt(q *request) (result int32, mayBlock bool) {
 			return result, false
 		}
 		q.notSocket = true
+		return attempt(q)
 	}
 
 	kind := fileType(q.FD)
@@ -70,18 +71,38 @@ func attempt(q *request) (result int32, mayBlock bool) {
 // whenReady serves a call that has no flag against waiting. Readiness makes a
 // wait unlikely, but another process may get there first.
 func whenReady(q *request, size int) (result int32, mayBlock bool) {
-	flags, err := unix.FcntlInt(uintptr(q.FD), unix.F_GETFL, 0)
-	wrongWay := unix.O_WRONLY
-	if q.Kind == Write {
-		wrongWay = unix.O_RDONLY
-	}
-	if err != nil || flags&unix.O_NONBLOCK != 0 || flags&unix.O_ACCMODE == wrongWay {
+	if flags, ok := openFor(q); !ok || flags&unix.O_NONBLOCK != 0 {
 		return plain(&q.Request), false
 	}
 	if result = readiness(q); result != 0 {
 		return result, false
 	}
 	return int32(size), true
+}
+
+// openFor returns the flags of q's descriptor, and whether it is open in q's direction.
+func openFor(q *request) (flags int, ok bool) {
+	flags, err := unix.FcntlInt(uintptr(q.FD), unix.F_GETFL, 0)
+	wrongWay := unix.O_WRONLY
+	if q.Kind == Write {
+		wrongWay = unix.O_RDONLY
+	}
+	return flags, err == nil && flags&unix.O_ACCMODE != wrongWay
+}
+
+// empty reports whether q is known to move nothing. The kernel is not asked to
+// do that: for some files it would wait until they are ready, and recv would
+// drop a datagram. An empty write to a socket may be a datagram, and is sent.
+func (q *request) empty() bool {
+	return len(q.Buf) == 0 && (q.Kind == Read || q.Kind == Write && q.notSocket)
+}
+
+// access is the result of an empty request.
+func access(q *request) int32 {
+	if _, ok := openFor(q); !ok {
+		return failure(unix.EBADF)
+	}
+	return 0
 }
 
 func readiness(q *request) int32 {

@@ -185,6 +185,9 @@ func (p *epoll) collect() {
 }
 
 func (p *epoll) Wait(timeoutNs int64, handoff bool, out []Completion) ([]Completion, error) {
+	if p.fd < 0 {
+		return p.deliver(out), errs.New(gpuring.ErrClosed, "epoll is closed")
+	}
 	if len(p.done) > 0 {
 		timeoutNs = 0
 	}

@@ -17,6 +17,9 @@ type request struct {
 	notSocket bool
 	async     bool // io_uring: goes to a kernel worker
 	retried   bool // io_uring: has met EAGAIN
+	screened  bool // io_uring: polls screen in place of FD
+	screen    int
+	cancels   int // io_uring: how many have been sent
 }
 
 // lane names one direction of one descriptor. Only a lane's oldest request is

@@ -11,8 +11,12 @@ import (
 )
 
 const (
-	wakeToken   = MaxToken + 1
-	cancelToken = MaxToken + 2
+	wakeToken = MaxToken + 1
+	cancelBit = 1 << 63 // with a request's token, marks its cancel
+
+	// maxCancels outlasts the kernel's 128 retries of one operation, and keeps
+	// the loop from spinning on a disk read, which nothing can cancel.
+	maxCancels = 200
 )
 
 type uring struct {
@@ -72,14 +76,19 @@ func (p *uring) onWake(c ring.Completion) error {
 func (p *uring) Submit(token uint64, r Request) { p.start(p.admit(token, r)) }
 
 func (p *uring) start(q *request) {
+	for q != nil && q.empty() {
+		q = p.finish(q, access(q))
+	}
 	if q == nil {
 		return
 	}
 	var op ring.Op
 	switch {
+	case q.screened:
+		op = ring.Poll(q.screen, unix.POLLIN)
 	case q.Kind == FutexWait:
 		op = ring.FutexWait(q.Word, q.Expect, q.Shared)
-	case q.polling || q.Kind == Readable || q.Kind == Writable:
+	case q.polls():
 		op = ring.Poll(q.FD, q.lane().events)
 	case q.Kind == Read:
 		op = ring.Read(q.FD, q.Buf)
@@ -88,7 +97,8 @@ func (p *uring) start(q *request) {
 	case q.notSocket:
 		op = ring.Write(q.FD, q.Buf)
 	default:
-		op = ring.Send(q.FD, q.Buf, unix.MSG_NOSIGNAL)
+		// Left to wait for a half-closed socket, the kernel would block a worker on it.
+		op = ring.Send(q.FD, q.Buf, unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT)
 	}
 	if q.async && !q.polling {
 		op = op.Async()
@@ -96,12 +106,36 @@ func (p *uring) start(q *request) {
 	p.ring.Push(q.token, op)
 }
 
+// polls reports whether q's operation in the ring is a poll.
+func (q *request) polls() bool { return q.polling || q.Kind == Readable || q.Kind == Writable }
+
+// raiseScreen puts an epoll set between the ring and q's socket. The ring ends
+// every poll once the peer has shut its sending side, though there may be no
+// room to write; epoll reports only what it is asked for.
+func (q *request) raiseScreen() bool {
+	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return false // a false "ready" costs only another try
+	}
+	if unix.EpollCtl(fd, unix.EPOLL_CTL_ADD, q.FD, &unix.EpollEvent{Events: unix.EPOLLOUT}) != nil {
+		_ = unix.Close(fd)
+		return false
+	}
+	q.screen, q.screened = fd, true
+	return true
+}
+
 // step takes the kernel's result for q, and finishes q or sends it round again.
 func (p *uring) step(q *request, result int32) {
+	if q.screened {
+		_ = unix.Close(q.screen)
+		q.screened = false
+	}
 	switch {
 	case q.Kind == FutexWait:
 		p.finish(q, result)
 		return
+	case q.polls() && result == unix.POLLRDHUP && q.lane().events == unix.POLLOUT && (q.cancelled || q.raiseScreen()):
 	case q.Kind == Readable || q.Kind == Writable:
 		p.start(p.finish(q, min(result, 0)))
 		return
@@ -111,6 +145,8 @@ func (p *uring) step(q *request, result int32) {
 		// A terminal takes no notice of the ring's request not to wait.
 		kind := fileType(q.FD)
 		q.notSocket, q.async = true, kind == unix.S_IFCHR
+	case q.Kind == Write && !q.notSocket && again(result):
+		q.polling = true
 	case again(result) || result == -errRestart:
 		// Some kernels honour O_NONBLOCK instead of waiting. A file that is
 		// ready and still refuses, as one on disk may, needs a worker.
@@ -129,8 +165,15 @@ func (p *uring) step(q *request, result int32) {
 const errRestart = 512
 
 func (p *uring) Cancel(token uint64) {
-	if p.cancel(token) != nil {
-		p.ring.Push(cancelToken, ring.Cancel(token))
+	p.sendCancel(p.cancel(token))
+}
+
+// sendCancel is repeated while it misses: the kernel does not find an operation
+// that is between two tries, which may then wait for ever.
+func (p *uring) sendCancel(q *request) {
+	if q != nil && q.cancelled && q.cancels < maxCancels {
+		q.cancels++
+		p.ring.Push(cancelBit|q.token, ring.Cancel(q.token))
 	}
 }
 
@@ -156,8 +199,10 @@ func (p *uring) reap() error {
 			if err := p.onWake(c); err != nil {
 				return err
 			}
-		case c.Token != cancelToken:
+		case c.Token&cancelBit == 0:
 			p.step(p.byToken[c.Token], c.Result)
+		case c.Result == failure(unix.ENOENT):
+			p.sendCancel(p.byToken[c.Token&^cancelBit])
 		}
 	}
 }
