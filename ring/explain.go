@@ -71,6 +71,8 @@ func explain(err error, s system) string {
 		return seccomp + "; failing that, kernel " + s.release + " was built without io_uring"
 	case errno == unix.ENOSYS:
 		return "kernel " + s.release + " was built without io_uring, or an emulator hides it: use Linux 5.11 or later with CONFIG_IO_URING"
+	case errno == unix.EINVAL && s.seccomp:
+		return seccomp + "; failing that, kernel " + s.release + " is too old: use Linux 5.11 or later"
 	case errno == unix.EINVAL || errors.Is(err, errTooOld):
 		return "kernel " + s.release + " is too old: use Linux 5.11 or later"
 	case s.seccomp:

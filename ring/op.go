@@ -52,7 +52,8 @@ func Accept(fd, flags int) Op {
 	return Op{entry: sqe{opcode: opAccept, fd: descriptor(fd), opFlags: uint32(flags)}}
 }
 
-// Poll waits for one of the POLL events of poll(2). The result is those that hold.
+// Poll waits for one of the POLL events of poll(2). The result is those that
+// hold. POLLERR, POLLHUP and also POLLRDHUP end it, asked for or not.
 func Poll(fd int, events uint32) Op {
 	return Op{entry: sqe{opcode: opPoll, fd: descriptor(fd), opFlags: events}}
 }
@@ -92,8 +93,9 @@ func FutexWake(word *uint32, n uint32, shared bool) Op {
 }
 
 // Cancel asks that the operation pushed with token end with -ECANCELED. Its own
-// result is 0, or -ENOENT or -EALREADY if it came too late; the target
-// completes in every case.
+// result is 0 or 1 if it found the target, and -EALREADY if that is running.
+// After -ENOENT the target has ended, or was between two tries: if it has not
+// completed, cancel it again.
 func Cancel(token uint64) Op { return Op{entry: sqe{opcode: opCancel, addr: token}} }
 
 // Async returns op marked to run on a kernel worker thread. That is slower, but

@@ -20,10 +20,10 @@ type Feature uint32
 // The features, each with the release of Linux that brought it. They are found
 // by asking the kernel, so backports count.
 const (
-	CoopTaskRun  Feature = 1 << iota // 5.19: completions do not interrupt the running thread
-	DeferTaskRun                     // 6.1: a single issuer, whose completions are all made inside Enter
+	DeferTaskRun Feature = 1 << iota // 6.1: a single issuer, whose completions are all made inside Enter
 	Futex                            // 6.7: FutexWait and FutexWake
 	NoIOWait                         // 6.15: a sleep in the ring need not count as iowait
+	coopTaskRun                      // 5.19: completions do not interrupt the running thread
 )
 
 // Options configures a Ring. The zero value is a good setting.
@@ -105,8 +105,8 @@ func (r *Ring) setup(o Options) (*params, error) {
 		flags uint32
 		gives Feature
 	}{
-		{coop | setupSingleIssuer | setupDeferTaskRun, CoopTaskRun | DeferTaskRun},
-		{coop, CoopTaskRun},
+		{coop | setupSingleIssuer | setupDeferTaskRun, coopTaskRun | DeferTaskRun},
+		{coop, coopTaskRun},
 		{0, 0},
 	} {
 		if try.gives&o.Without != 0 {
