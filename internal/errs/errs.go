@@ -17,8 +17,12 @@ type coded struct {
 	detail error
 }
 
+// inner drops the prefix of a wrapped error, which follows a space or starts a
+// line, and spares a path that ends in the project's name.
+var inner = strings.NewReplacer(" "+prefix, " ", "\n"+prefix, "\n")
+
 func (e *coded) Error() string {
-	return prefix + strings.ReplaceAll(e.detail.Error(), prefix, "")
+	return prefix + inner.Replace(strings.TrimPrefix(e.detail.Error(), prefix))
 }
 
 func (e *coded) Unwrap() []error { return []error{e.code, e.detail} }

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -24,22 +25,28 @@ func cgroupQuota(root fs.FS) float64 {
 		text, _ := fs.ReadFile(root, path.Join(name...)) // a missing file is no limit
 		return strings.TrimSpace(string(text))
 	}
+	const cgroups = "sys/fs/cgroup"
 	least := math.Inf(1)
 	for line := range strings.Lines(read("proc/self/cgroup")) {
 		fields := strings.SplitN(strings.TrimSpace(line), ":", 3)
 		if len(fields) != 3 {
 			continue
 		}
+		// Only cgroup v1 names controllers. Its mount may list them in another
+		// order, and then has a link "cpu".
+		controllers := fields[1]
+		if controllers != "" && !slices.Contains(strings.Split(controllers, ","), "cpu") {
+			continue
+		}
 		for dir := path.Clean("/" + fields[2]); ; dir = path.Dir(dir) {
-			at := path.Join("sys/fs/cgroup", fields[1], dir)
-			quota, period, _ := strings.Cut(read(at, "cpu.max"), " ")
-			if fields[1] != "" { // cgroup v1 names its controllers
-				quota, period = read(at, "cpu.cfs_quota_us"), read(at, "cpu.cfs_period_us")
-			}
-			q, _ := strconv.ParseFloat(quota, 64)
-			p, _ := strconv.ParseFloat(period, 64)
-			if q > 0 && p > 0 {
-				least = min(least, q/p)
+			if controllers == "" {
+				quota, period, _ := strings.Cut(read(cgroups, dir, "cpu.max"), " ")
+				least = min(least, cores(quota, period))
+			} else {
+				for _, mount := range []string{controllers, "cpu"} {
+					at := path.Join(cgroups, mount, dir)
+					least = min(least, cores(read(at, "cpu.cfs_quota_us"), read(at, "cpu.cfs_period_us")))
+				}
 			}
 			if dir == "/" {
 				break
@@ -47,4 +54,14 @@ func cgroupQuota(root fs.FS) float64 {
 		}
 	}
 	return least
+}
+
+// cores is a quota over its period, or +Inf for "max", -1 and nothing.
+func cores(quota, period string) float64 {
+	q, _ := strconv.ParseFloat(quota, 64)
+	p, _ := strconv.ParseFloat(period, 64)
+	if q > 0 && p > 0 {
+		return q / p
+	}
+	return math.Inf(1)
 }
