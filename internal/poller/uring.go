@@ -23,7 +23,8 @@ type uring struct {
 	table
 	ring      *ring.Ring
 	multishot bool
-	woken     bool // the eventfd was written, and no Wait has returned since
+	woken     bool    // the eventfd was written, and no Wait has returned since
+	count     [8]byte // for reading the eventfd; a local would be allocated under -race
 }
 
 func openURing(wakeFD int, o ring.Options, multishot bool) (Poller, error) {
@@ -61,8 +62,7 @@ func (p *uring) onWake(c ring.Completion) error {
 	case c.Result >= 0 || c.Result == failure(unix.ECANCELED):
 		// The poll is over. The Wait that returns next answers the writes that
 		// this read takes, and the new poll sees any later one.
-		var count [8]byte
-		_, _ = unix.Read(p.wakeFD, count[:])
+		_, _ = unix.Read(p.wakeFD, p.count[:])
 		p.woken = true
 	case c.Result == failure(unix.EINVAL) && p.multishot:
 		p.multishot = false
