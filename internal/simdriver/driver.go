@@ -63,7 +63,7 @@ var serials atomic.Uintptr
 func New(ordinal int, virtual Clock) *Driver {
 	d := &Driver{ordinal: ordinal, serial: serials.Add(1), virtual: virtual, stamps: map[*event]int64{}}
 	d.alarm = host.Never
-	d.programs.init()
+	d.initPrograms()
 	d.addStream().handle.Store(uintptr(defaultStream))
 	return d
 }
@@ -115,6 +115,10 @@ func driverError(call string, status int) *gpuring.DriverError {
 // refuse is the error of a call that leaves the device usable.
 func refuse(call string, status int, format string, args ...any) error {
 	return errs.New(gpuring.ErrDriver, "%s: %w", fmt.Sprintf(format, args...), driverError(call, status))
+}
+
+func invalid(call, format string, args ...any) error {
+	return errs.New(gpuring.ErrInvalid, "%s: %s", call, fmt.Sprintf(format, args...))
 }
 
 func capturing(call string) error {

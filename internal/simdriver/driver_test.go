@@ -3,6 +3,7 @@ package simdriver
 import (
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"runtime"
 	"slices"
 	"testing"
@@ -324,6 +325,55 @@ func TestStaleHandleOfAReusedStream(t *testing.T) {
 	require.NoError(t, r.Work(reused, 10))
 	require.True(t, must(r.Query(e)))
 	require.ErrorIs(t, r.Work(r.s, 1), gpuring.ErrDriver)
+}
+
+// Streams that wait for each other, looked at now and then, must agree with end
+// times worked out at submission.
+func TestRandomWorkAgainstAModel(t *testing.T) {
+	type lane struct {
+		s    driver.Stream
+		free int64
+	}
+	type mark struct {
+		e   driver.Event
+		mem []byte // of its word, if it has one
+		end int64
+	}
+	for seed := range uint64(30) {
+		r, random := newRig(t, true), rand.New(rand.NewPCG(seed, 0))
+		b, lanes, marks := r.bell(t), make([]lane, 5), []mark{{e: r.mark(r.s, 0)}}
+		for i := range lanes {
+			lanes[i].s = must(r.NewStream())
+		}
+		for range 400 {
+			l, old := &lanes[random.IntN(len(lanes))], marks[len(marks)-1-random.IntN(min(len(marks), 12))]
+			l.free = max(l.free, r.clock.now)
+			switch random.IntN(8) {
+			case 0, 1:
+				length := random.Int64N(60)
+				require.NoError(t, r.Work(l.s, time.Duration(length)))
+				l.free += length
+			case 2:
+				require.NoError(t, r.Ring(l.s, old.e, b))
+				l.free = max(l.free, old.end)
+			case 3:
+				marks = append(marks, mark{e: r.mark(l.s, 0), end: l.free})
+			case 4:
+				e := must(r.NewEvent(driver.TimingEvent))
+				mem, addr, err := r.AllocHost(8)
+				require.NoError(t, errors.Join(err, r.Record(l.s, e, addr, 1)))
+				marks = append(marks, mark{e, mem, l.free})
+			case 5:
+				r.clock.runTo(r.clock.now + random.Int64N(30))
+			default:
+				done := old.end <= r.clock.now
+				if old.mem != nil {
+					require.Equal(t, done, word(old.mem).Load() == 1, "seed %d", seed)
+				}
+				require.Equal(t, done, must(r.Query(old.e)), "seed %d", seed)
+			}
+		}
+	}
 }
 
 func TestPendingMarkIsSmall(t *testing.T) {

@@ -41,7 +41,7 @@ func (d *Driver) NewEvent(kind driver.EventKind) (driver.Event, error) {
 		return 0, err
 	}
 	if kind < driver.PlainEvent || kind > driver.TimingEvent {
-		return 0, refuse("NewEvent", invalidValue, "no event kind %d", kind)
+		return 0, invalid("NewEvent", "no event kind %d", kind)
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -205,7 +205,7 @@ func (d *Driver) NewBell(eventFD int) (driver.Bell, error) {
 		return nil, err
 	}
 	if eventFD < 0 {
-		return nil, refuse("NewBell", invalidValue, "no descriptor %d", eventFD)
+		return nil, invalid("NewBell", "no descriptor %d", eventFD)
 	}
 	return &bell{fd: eventFD}, nil
 }
@@ -218,7 +218,7 @@ func (d *Driver) Ring(handle driver.Stream, after driver.Event, b driver.Bell) e
 		return err
 	}
 	if _, ok := b.(*bell); !ok {
-		return refuse("Ring", invalidValue, "the bell is not a simulated device's")
+		return invalid("Ring", "the bell is not a simulated device's")
 	}
 	ops := make([]op, 0, 2)
 	if after != 0 {

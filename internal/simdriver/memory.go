@@ -98,7 +98,7 @@ func (d *Driver) allocate(call string, bytes int, host bool) ([]byte, uint64, er
 		return nil, 0, err
 	}
 	if bytes <= 0 {
-		return nil, 0, refuse(call, invalidValue, "cannot allocate %d bytes", bytes)
+		return nil, 0, invalid(call, "cannot allocate %d bytes", bytes)
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -150,7 +150,7 @@ func (d *Driver) Free(addr uint64) error {
 
 func checkLength(call string, bytes int) error {
 	if bytes < 0 {
-		return refuse(call, invalidValue, "a length of %d bytes", bytes)
+		return invalid(call, "a length of %d bytes", bytes)
 	}
 	return nil
 }

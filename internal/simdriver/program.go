@@ -39,7 +39,7 @@ type programs struct {
 	replay        []op // LaunchGraph's scratch
 }
 
-func (p *programs) init() {
+func (p *programs) initPrograms() {
 	p.kernels = slices.Clone(testKernels)
 	p.registered = map[string]driver.Function{}
 	p.modules = map[driver.Module]bool{}
@@ -130,7 +130,7 @@ func (d *Driver) Launch(handle driver.Stream, l *driver.Launch) error {
 	case slices.Contains(l.Grid[:], 0) || slices.Contains(l.Block[:], 0):
 		return refuse("Launch", invalidValue, "grid %v or block %v is empty", l.Grid, l.Block)
 	case l.NumArgs < k.numArgs || l.NumArgs > driver.MaxArgs:
-		return refuse("Launch", invalidValue, "kernel %q cannot take %d arguments", k.name, l.NumArgs)
+		return invalid("Launch", "kernel %q cannot take %d arguments", k.name, l.NumArgs)
 	case k == busyKernel && l.Args[1] == 0:
 		d.enqueue(s, op{kind: opWork, a: l.Args[0]})
 	case k == busyKernel:
@@ -156,11 +156,11 @@ func (d *Driver) BeginCapture(handle driver.Stream, mode driver.CaptureMode) err
 	case err != nil:
 		return err
 	case mode < driver.CaptureGlobal || mode > driver.CaptureRelaxed:
-		return refuse("BeginCapture", invalidValue, "no capture mode %d", mode)
+		return invalid("BeginCapture", "no capture mode %d", mode)
 	case s.index == 0:
 		return refuse("BeginCapture", captureUnsupported, "the default stream cannot capture")
 	case s.capturing.Swap(true):
-		return refuse("BeginCapture", illegalState, "the stream is capturing already")
+		return capturing("BeginCapture")
 	}
 	return nil
 }

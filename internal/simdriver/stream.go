@@ -15,9 +15,11 @@ import (
 const (
 	slotBits = 20
 	slotMask = 1<<slotBits - 1
+)
 
+const (
 	defaultStream   driver.Stream = 1
-	perThreadStream               = 2
+	perThreadStream uintptr       = 2
 )
 
 func (d *Driver) lookup(handle driver.Stream) *stream {

@@ -26,7 +26,7 @@ func Control(libraryPath string) (*Controller, error) {
 	return &Controller{library{handle}}, nil
 }
 
-// Fault poisons a device until its primary context is destroyed: no further
+// Fault poisons a device until its last context is destroyed: no further
 // word is written, no callback runs, and its calls return status.
 func (c *Controller) Fault(device, status int) { c.fault(device, status, false) }
 

@@ -109,6 +109,13 @@ static int counted(const object *o) {
   return o->live && o->kind != CONTEXT && o->kind != FUNCTION && o != &o->context->legacy->object;
 }
 
+static int has_context(const device *d) {
+  for (size_t i = 0; i < object_count; i++) {
+    if (objects[i]->kind == CONTEXT && objects[i]->live && ((context *)objects[i])->device == d) return 1;
+  }
+  return 0;
+}
+
 void destroy_context(context *c) {
   for (size_t i = 0; i < object_count; i++) {
     object *o = objects[i];
@@ -122,7 +129,7 @@ void destroy_context(context *c) {
     o->live = 0;
   }
   c->object.live = 0;
-  if (c == c->device->primary) c->device->status = c->device->silent = 0;
+  if (!has_context(c->device)) c->device->status = c->device->silent = 0;
   wake_all();
 }
 

@@ -183,7 +183,6 @@ static void *serve(void *arg) {
     }
   }
   clear(&s->work);
-  s->retired = device_of(s)->status ? s->retired : s->queued;
   s->has_thread = 0;
   return NULL;
 }
