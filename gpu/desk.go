@@ -1,0 +1,158 @@
+package gpu
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/internal/host"
+	"github.com/gpuring/gpuring/internal/loop"
+)
+
+// maxSeats is the most desks of a device, and their number on the naive backend.
+const maxSeats = 64
+
+// desk is a watch that callers of Wait run themselves, because waking a
+// goroutine from the loop's locked thread takes longer than many a kernel.
+//
+// The caller that holds the seat sleeps and spins on its own thread, for all the
+// desk's lanes. The others are parked: the holder wakes them and yields, so they
+// run on its thread at once. When its own wait ends, the seat goes to the one
+// that has waited longest.
+type desk struct {
+	watch
+	ownAlarm loop.Alarm
+	seat     chan struct{} // holds one token while the seat is free
+
+	// Method values, made once.
+	nextFn  func() int64
+	sleepFn func(int64, bool)
+}
+
+func newDesk(d *Device) (*desk, error) {
+	waker, err := host.NewWaker()
+	if err != nil {
+		return nil, errs.New(gpuring.ErrIO, "making an eventfd to wait on: %w", err)
+	}
+	k := &desk{seat: make(chan struct{}, 1)}
+	k.ownAlarm.Waker = waker
+	if err := k.init(d, &k.ownAlarm); err != nil {
+		waker.Close()
+		return nil, err
+	}
+	k.watch.desk = k
+	k.seat <- struct{}{}
+	k.sleepFn = func(ns int64, handoff bool) { waker.Sleep(ns, handoff) }
+	k.nextFn = func() int64 {
+		if k.poked.Load() {
+			return 0
+		}
+		return k.next.Load()
+	}
+	return k, nil
+}
+
+func (k *desk) close() {
+	<-k.seat
+	k.closeBell()
+	k.ownAlarm.Waker.Close()
+}
+
+// allDesks returns the desks, and once the device has failed, all there will be.
+func (d *Device) allDesks() []*desk {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return *d.desks.Load()
+}
+
+// pickDesk returns the desk for one more stream. A few streams get one each,
+// which is the most prompt. More share one, so that they share wake-ups.
+func (d *Device) pickDesk() (*desk, error) {
+	desks := *d.desks.Load()
+	var least *desk
+	for _, k := range desks {
+		if n := k.count.Load(); n >= 2 && !d.loop.Naive() {
+			return k, nil
+		} else if least == nil || n < least.count.Load() {
+			least = k
+		}
+	}
+	if least != nil && (least.count.Load() == 0 || len(desks) >= d.options.Seats) {
+		return least, nil
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if desks = *d.desks.Load(); len(desks) >= d.options.Seats {
+		return desks[0], nil
+	}
+	if err := d.Err(); err != nil {
+		return nil, err
+	}
+	k, err := newDesk(d)
+	if err == nil {
+		desks = append(slices.Clone(desks), k)
+		d.desks.Store(&desks)
+	}
+	return k, err
+}
+
+// A sleeping thread cannot also select on a context. It looks at the context at
+// least every cancelEvery, until the wait is old enough to afford the
+// allocations of context.AfterFunc.
+const (
+	cancelEvery  = int64(3 * time.Millisecond)
+	cancelPolled = int64(100 * time.Millisecond)
+)
+
+// lead runs the desk, whose seat the caller has taken, until w has its result
+// or ctx ends. It returns the context's error in the second case.
+func (k *desk) lead(ctx context.Context, s *Stream, w *loop.Waiter) error {
+	seated.Add(1)
+	k.leading.Store(s)
+	var stop func() bool
+	defer func() {
+		if stop != nil {
+			stop()
+		}
+		k.leading.Store(nil)
+		seated.Add(-1)
+		k.seat <- struct{}{}
+	}()
+
+	cancellable, deadline := ctx.Done() != nil, int64(host.Never)
+	if t, ok := ctx.Deadline(); ok {
+		deadline = host.At(t)
+	}
+	began := host.Now()
+	for now := began; ; now = host.Now() {
+		if k.poked.Load() {
+			k.poked.Store(false)
+		}
+		k.served = 0
+		k.round(now, false)
+		switch {
+		case len(w.Ch) > 0:
+			return nil
+		case cancellable && ctx.Err() != nil:
+			return ctx.Err()
+		case now >= deadline:
+			return context.DeadlineExceeded
+		case k.served > 0:
+			k.alarm.Yield(now)
+			continue
+		}
+		until := min(k.next.Load(), deadline)
+		if cancellable && stop == nil && until-now > cancelEvery {
+			if now-began < cancelPolled {
+				until = now + cancelEvery
+			} else {
+				stop = context.AfterFunc(ctx, k.poke)
+			}
+		}
+		if until > now {
+			k.alarm.Sleep(host.Now(), until, k.nextFn, k.sleepFn)
+		}
+	}
+}

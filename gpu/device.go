@@ -1,0 +1,259 @@
+package gpu
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/bridge"
+	"github.com/gpuring/gpuring/internal/driver"
+	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/internal/host"
+	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/reactor"
+)
+
+// Info describes a device.
+type Info struct {
+	Driver   string // "cuda", "hip" or "sim"
+	Ordinal  int
+	Name     string
+	ID       string // the same for one physical device in every process
+	Version  string // of the driver
+	Queues   int    // hardware queues that the process's streams share
+	MaxMarks int    // the most marks that can be pending on one stream
+
+	// What the driver can do: flag words, bells, graphs and device timing.
+	Words, Bells, Graphs, Timing bool
+}
+
+// Device is one open GPU. It is healthy, then perhaps poisoned, then closed;
+// both of the last are for good, and end every wait.
+type Device struct {
+	reactor *reactor.Reactor
+	loop    *loop.Loop
+	driver  driver.Driver
+	info    Info
+	options Options
+	cpus    float64
+	gate    gate
+	onLoop  watch
+	desks   atomic.Pointer[[]*desk]
+	dog     watchdog
+	tally   tally
+
+	queued  atomic.Int32 // streams that we made and the driver must find a queue for
+	adopted atomic.Int32
+
+	failure  atomic.Pointer[error] // the first of poisoning and closing
+	dead     chan struct{}         // closed once failure is set
+	failOnce sync.Once
+	shutOnce sync.Once
+	released chan struct{}
+	sweeping sync.Mutex // orders the frees that follow Close
+
+	mu         sync.Mutex
+	streams    map[int]*Stream
+	lastStream int
+	points     map[string]*Point
+	owned      owned
+}
+
+var errDeviceClosed = errs.New(gpuring.ErrClosed, "the device is closed")
+
+func init() {
+	bridge.NewDevice = func(r any, drv driver.Driver, options any) (any, error) {
+		d, err := newDevice(r.(*reactor.Reactor), drv, options.(Options))
+		if err != nil {
+			_ = drv.Close(false)
+		}
+		return d, err
+	}
+	bridge.Driver = func(d any) driver.Driver { return d.(*Device).driver }
+	bridge.NewKernel = func(d any, fn driver.Function) any { return &Kernel{dev: d.(*Device), fn: fn} }
+	bridge.Call = func(d any, fn func(driver.Driver) error) error { return d.(*Device).call(fn) }
+	bridge.Submit = func(s any, fn func(driver.Driver, driver.Stream) error) error { return s.(*Stream).enqueue(fn) }
+}
+
+func newDevice(r *reactor.Reactor, drv driver.Driver, o Options) (*Device, error) {
+	if r == nil {
+		return nil, errs.New(gpuring.ErrInvalid, "the reactor is nil")
+	}
+	d := &Device{
+		reactor: r, loop: loop.Of(r), driver: drv, info: Info(drv.Info()), cpus: host.CPUs(),
+		dead: make(chan struct{}), released: make(chan struct{}),
+		streams: map[int]*Stream{}, points: map[string]*Point{},
+		owned: owned{resources: map[*resource]struct{}{}},
+	}
+	var err error
+	if d.options, err = o.filled(d.info.MaxMarks, d.cpus); err != nil {
+		return nil, err
+	}
+	switch {
+	case d.loop.Naive():
+		d.options.Seats = maxSeats
+	case d.loop.Virtual():
+		d.options.Seats = -1
+	}
+	d.gate.init()
+	d.desks.Store(new([]*desk))
+	d.dog.init(d)
+	if err = d.onLoop.init(d, &d.loop.Alarm); err != nil {
+		return nil, err
+	}
+	if err = d.loop.Attach((*part)(d)); err != nil {
+		d.onLoop.closeBell()
+		return nil, err
+	}
+	return d, nil
+}
+
+// part is a Device as its loop sees it.
+type part Device
+
+func (p *part) Next() int64                { return p.onLoop.next.Load() }
+func (p *part) Look(now int64, eager bool) { p.onLoop.round(now, eager) }
+func (p *part) Expected(now int64) int64   { return p.onLoop.expected(now) }
+func (p *part) Shut() <-chan struct{}      { return (*Device)(p).shut() }
+
+// Info describes the device.
+func (d *Device) Info() Info { return d.info }
+
+// Reactor returns the reactor that the device was opened on.
+func (d *Device) Reactor() *reactor.Reactor { return d.reactor }
+
+// String returns the driver and the ordinal, as in "cuda:0".
+func (d *Device) String() string { return fmt.Sprintf("%s:%d", d.info.Driver, d.info.Ordinal) }
+
+// Err returns nil until the device is poisoned or closed, and from then on the
+// error that its waits ended with.
+func (d *Device) Err() error {
+	if err := d.failure.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// Done returns a channel that closes when Err stops being nil.
+func (d *Device) Done() <-chan struct{} { return d.dead }
+
+// Poison gives the device up, for a failure that only the caller knows of.
+// Every wait ends, and every later call fails, with gpuring.ErrDeviceLost
+// wrapping the cause. Only the first cause counts.
+func (d *Device) Poison(cause error) {
+	if cause == nil {
+		cause = errors.New("poisoned with no cause given")
+	}
+	if err := errs.New(gpuring.ErrDeviceLost, "device %v is lost: %w", d, cause); d.fail(err) {
+		d.loop.Warn(err)
+	}
+}
+
+// fail ends every wait with err, unless the device has failed before. Either
+// way all waits have their results when it returns.
+func (d *Device) fail(err error) (first bool) {
+	d.failOnce.Do(func() {
+		first = true
+		d.failure.Store(&err)
+		close(d.dead)
+		for _, s := range d.allStreams() {
+			s.fail(err)
+		}
+		d.dog.stop()
+	})
+	return first
+}
+
+func (d *Device) allStreams() []*Stream {
+	d.mu.Lock()
+	streams := slices.Collect(maps.Values(d.streams))
+	d.mu.Unlock()
+	slices.SortFunc(streams, func(a, b *Stream) int { return a.id - b.id })
+	return streams
+}
+
+// checked passes on the result of a driver call, and poisons the device if that
+// is fatal.
+func (d *Device) checked(err error) error {
+	if err != nil && errors.Is(err, gpuring.ErrDeviceLost) {
+		d.Poison(err)
+		return d.Err()
+	}
+	return err
+}
+
+// call runs fn as a driver call.
+func (d *Device) call(fn func(driver.Driver) error) error {
+	slot, err := d.enter(context.Background(), d.loop.Now())
+	if err != nil {
+		return err
+	}
+	defer d.gate.leave(slot)
+	return d.checked(fn(d.driver))
+}
+
+// enter takes a slot of the gate for a call that is not a query.
+func (d *Device) enter(ctx context.Context, now int64) (slot int, err error) {
+	if err := d.Err(); err != nil {
+		return 0, err
+	}
+	if slot, ok := d.gate.enter(callSlots, now); ok {
+		return slot, nil
+	}
+	d.gate.queued.Add(1)
+	defer signal(d.gate.freed) // several slots may have come free with one signal
+	defer d.gate.queued.Add(-1)
+	recheck := time.NewTicker(100 * time.Millisecond)
+	defer recheck.Stop()
+	for {
+		now = d.loop.Now()
+		if slot, ok := d.gate.enter(callSlots, now); ok {
+			return slot, nil
+		}
+		if err := d.stuck(now); err != nil {
+			return 0, err
+		}
+		select {
+		case <-d.gate.freed:
+		case <-recheck.C:
+		case <-d.dead:
+			return 0, d.Err()
+		case <-ctx.Done():
+			return 0, errs.Interrupted(ctx.Err())
+		}
+	}
+}
+
+// Close ends every wait with gpuring.ErrClosed, and releases the device's
+// streams, modules, graphs and device memory. It does not wait for the GPU: if
+// work may still run, or the device is poisoned, the memory is leaked instead.
+// Buffers of AllocHost stay valid until their own Free.
+//
+// If ctx ends while a driver call has not returned, Close fails with
+// gpuring.ErrTimeout or gpuring.ErrCancelled, and the release goes on. It may
+// be called again, and from a callback.
+func (d *Device) Close(ctx context.Context) error {
+	if ctx == nil {
+		return loop.ErrNilContext
+	}
+	return loop.AwaitRelease(ctx, d.shut(), "device")
+}
+
+func (d *Device) shut() <-chan struct{} {
+	d.shutOnce.Do(func() {
+		d.fail(errDeviceClosed)
+		d.onLoop.closeBell() // now, because the loop may close its eventfd next
+		go func() {
+			d.release()
+			d.loop.Detach((*part)(d))
+			close(d.released)
+		}()
+	})
+	return d.released
+}

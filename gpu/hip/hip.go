@@ -1,0 +1,29 @@
+// Package hip opens AMD GPUs. It loads libamdhip64 at run time, or the library
+// that GPURING_HIP_LIBRARY names, so building needs a C compiler and no SDK.
+//
+// It is checked against the real headers and runs against a stand-in library.
+// It has not run on an AMD card.
+package hip
+
+import (
+	"github.com/gpuring/gpuring/gpu"
+	"github.com/gpuring/gpuring/internal/devices"
+	"github.com/gpuring/gpuring/internal/native"
+	"github.com/gpuring/gpuring/reactor"
+)
+
+// Open opens a device on r, with the default options. Any goroutine may call
+// it. It fails with gpuring.ErrNoDriver if the library cannot be loaded, or the
+// build has no cgo, and with gpuring.ErrNoDevice if there is no such ordinal.
+func Open(r *reactor.Reactor, ordinal int) (*gpu.Device, error) {
+	return OpenWith(r, ordinal, gpu.Options{})
+}
+
+// OpenWith is Open with options. A bad one gives gpuring.ErrInvalid.
+func OpenWith(r *reactor.Reactor, ordinal int, o gpu.Options) (*gpu.Device, error) {
+	return devices.Native(r, native.HIP, "", ordinal, o)
+}
+
+// Count returns the number of devices, without making a context. It fails as
+// Open does, so none at all is gpuring.ErrNoDevice.
+func Count() (int, error) { return native.Count(native.HIP, "") }

@@ -1,0 +1,120 @@
+package gpu
+
+import (
+	"sync"
+
+	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/driver"
+	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/internal/pace"
+	"github.com/gpuring/gpuring/plan"
+)
+
+// MarkOption is an optional argument of Mark and Sync: a *Point or Rows.
+type MarkOption interface{ markOption() }
+
+// Rows is the size of the batch that a mark covers. It chooses the plan's band.
+type Rows int
+
+func (Rows) markOption() {}
+
+// Point is a place in the program whose waits take a similar time. Lengths are
+// learnt per point and band. A mark with no point uses one of its stream's own.
+type Point struct {
+	dev   *Device
+	name  string
+	sites []site // by band
+	err   error
+}
+
+func (*Point) markOption() {}
+
+// site is one band of one point.
+type site struct {
+	point string
+	band  plan.Band
+
+	mu       sync.Mutex
+	estimate pace.Estimate
+}
+
+func (t *site) eventKind() driver.EventKind {
+	if t.band.Park == plan.Block {
+		return driver.BlockingEvent
+	}
+	return driver.PlainEvent
+}
+
+// maxPointName bounds what the names of a device's points can hold.
+const maxPointName = 256
+
+func newPoint(d *Device, name string, p plan.Plan) *Point {
+	bands := p.Bands()
+	point := &Point{dev: d, name: name, sites: make([]site, len(bands))}
+	for i, band := range bands {
+		point.sites[i].point, point.sites[i].band = name, band
+	}
+	return point
+}
+
+// Point returns the point of that name, which it makes on first use, with the
+// device's plan. Past MaxPoints names, or 256 bytes of name, it returns a point
+// whose Err is gpuring.ErrLimit.
+func (d *Device) Point(name string) *Point {
+	if len(name) > maxPointName {
+		return &Point{err: errs.New(gpuring.ErrLimit, "a point's name has %d bytes, and the most is %d", len(name), maxPointName)}
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	p := d.points[name]
+	if p == nil {
+		if len(d.points) >= MaxPoints {
+			return &Point{err: errs.New(gpuring.ErrLimit, "point %q is refused: device %v has %d, which is the most", name, d, MaxPoints)}
+		}
+		p = newPoint(d, name, d.options.Plan)
+		d.points[name] = p
+	}
+	return p
+}
+
+// WithPlan returns a new point of the same name that waits by another plan,
+// and has learnt nothing yet. Keep it: each call makes a new one.
+func (p *Point) WithPlan(other plan.Plan) *Point {
+	if p.err != nil {
+		return p
+	}
+	return newPoint(p.dev, p.name, other)
+}
+
+// Err returns why the point was refused, or nil. Mark fails with the same error.
+func (p *Point) Err() error { return p.err }
+
+var errPoint = errs.New(gpuring.ErrInvalid, "the point is nil, or belongs to another device")
+
+// siteFor reads the optional arguments of Mark. Of two of a kind, the last counts.
+func (s *Stream) siteFor(options []MarkOption) (*site, error) {
+	sites, rows := s.point.sites, 0
+	for _, option := range options {
+		switch o := option.(type) {
+		case Rows:
+			if rows = int(o); rows < 0 {
+				return nil, errs.New(gpuring.ErrInvalid, "a batch cannot have %d rows", rows)
+			}
+		case *Point:
+			if o != nil && o.err != nil {
+				return nil, o.err
+			}
+			if o == nil || o.dev != s.dev {
+				return nil, errPoint
+			}
+			sites = o.sites
+		default:
+			return nil, errPoint
+		}
+	}
+	band := len(sites) - 1
+	for band > 0 && rows < sites[band].band.MinRows {
+		band--
+	}
+	return &sites[band], nil
+}

@@ -1,0 +1,105 @@
+package gpu_test
+
+import (
+	"context"
+	"math/rand/v2"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpuring/gpuring/gpu"
+	"github.com/gpuring/gpuring/internal/kernels"
+	"github.com/gpuring/gpuring/internal/rig"
+	"github.com/gpuring/gpuring/plan"
+	"github.com/gpuring/gpuring/reactor"
+)
+
+var everyPlan = []string{"auto", "poll", "poll+predict", "flag", "flag+predict", "bell", "bell+predict", "block"}
+
+// Each kernel stores a fresh value last, and the waiter reads it at once.
+func TestResultsAreThereWhenWaitsReturn(t *testing.T) {
+	rig.Each(t, func(t *testing.T, kind rig.Kind) {
+		const streams = 8
+		steps := 9
+		if kind.Real() {
+			steps = 800
+		}
+		var waits, pending atomic.Int64
+		for _, backend := range []string{"io-uring", "epoll"} {
+			r := rig.New(t, kind, rig.Config{Reactor: reactor.Options{Backend: backend, Strict: kind.Real()}})
+			out, values := r.Words(streams * 8)
+			var all [streams]*gpu.Stream
+			for i := range all {
+				all[i] = r.Stream()
+			}
+			for p, text := range everyPlan {
+				point := r.Device.Point("step").WithPlan(plan.MustParse(text))
+				ctx := rig.Context(t)
+				var wg sync.WaitGroup
+				for i, s := range all {
+					wg.Go(func() {
+						random := rand.New(rand.NewPCG(uint64(p), uint64(i)))
+						value := &values[8*i]
+						for step := range steps {
+							seed, length := random.Uint64()|1, 50*time.Microsecond+time.Duration(random.IntN(450_001))
+							want := kernels.Mix(seed)
+							if !assert.NoError(t, s.Launch(r.Kernel(kernels.Busy), gpu.Shape{}, uint64(length), out.Addr()+uint64(64*i), seed)) {
+								return
+							}
+							m, err := s.Mark(point)
+							if !assert.NoError(t, err) {
+								return
+							}
+							if value.Load() != want {
+								pending.Add(1)
+							}
+							got, err := awaitAndRead(ctx, m, step%3, value)
+							if !assert.NoError(t, err) || !assert.Equal(t, want, got, "%s, %s, stream %d, step %d", backend, text, i, step) {
+								return
+							}
+							waits.Add(1)
+						}
+					})
+				}
+				wg.Wait()
+			}
+			require.NoError(t, r.Reactor.Close(rig.Context(t)))
+		}
+		require.EqualValues(t, 2*len(everyPlan)*streams*steps, waits.Load())
+		t.Logf("%d waits, of which %d began with the work pending", waits.Load(), pending.Load())
+		if kind.Real() {
+			require.GreaterOrEqual(t, pending.Load(), waits.Load()*9/10)
+		}
+	})
+}
+
+// awaitAndRead waits in one of three forms, and reads value as soon as it can.
+func awaitAndRead(ctx context.Context, m gpu.Mark, form int, value *atomic.Uint64) (got uint64, err error) {
+	var ended <-chan error
+	switch form {
+	case 0:
+		err = m.Wait(ctx)
+		return value.Load(), err
+	case 1:
+		ended = m.Chan()
+	default:
+		called := make(chan error, 1)
+		if err := m.OnDone(func(err error) { got = value.Load(); called <- err }); err != nil {
+			return 0, err
+		}
+		ended = called
+	}
+	select {
+	case err = <-ended:
+	case <-ctx.Done():
+		return 0, ctx.Err()
+	}
+	if form == 1 {
+		got = value.Load()
+	}
+	return got, err
+}

@@ -1,0 +1,177 @@
+package gpu
+
+import (
+	"context"
+	"time"
+
+	"github.com/gpuring/gpuring/internal/driver"
+	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/pace"
+	"github.com/gpuring/gpuring/plan"
+)
+
+// A query takes microseconds. While one is this old, callers that have promised
+// to return keep out of the driver: Wait leaves its mark to the loop, and Poll
+// says that the work is pending.
+const (
+	waitDoubt = 5 * time.Millisecond
+	pollDoubt = 250 * time.Millisecond
+)
+
+// enterQuery takes a slot of the gate for a query, unless the driver seems stuck.
+func (d *Device) enterQuery(now int64, doubt time.Duration) (slot int, ok bool) {
+	if d.gate.oldest(querySlots, now) >= doubt || d.gate.oldest(callSlots, now) >= d.options.StuckAfter {
+		return 0, false
+	}
+	return d.gate.enter(querySlots, now)
+}
+
+func (s *Stream) poll(seq uint64) (ended bool, err error) {
+	if ended, err = s.result(seq); ended {
+		return ended, err
+	}
+	d := s.dev
+	now := d.loop.Now()
+	if slot, ok := d.enterQuery(now, pollDoubt); ok {
+		defer d.gate.leave(slot)
+		var event driver.Event
+		s.mu.Lock()
+		if ended, _ = s.result(seq); !ended {
+			event = s.slot(seq).event
+		}
+		s.mu.Unlock()
+		if !ended && s.query(event) {
+			s.finish(seq, now, nil)
+		}
+	}
+	return s.result(seq)
+}
+
+func (s *Stream) wait(ctx context.Context, seq uint64) error {
+	if ended, err := s.result(seq); ended {
+		return err
+	}
+	d := s.dev
+	if d.loop.OnLoop() {
+		if ended, err := s.poll(seq); ended {
+			return err
+		}
+		return loop.ErrSelfWait
+	}
+	w := d.loop.Borrow()
+	defer d.loop.Return(w)
+	k, ended, err := s.join(seq, w)
+	if ended {
+		return err
+	}
+
+	var seat chan struct{}
+	if k != nil {
+		seat = k.seat
+	}
+	var interrupted error
+	select {
+	case err := <-w.Ch:
+		return err
+	case <-seat:
+		interrupted = k.lead(ctx, s, w)
+	case <-ctx.Done():
+		interrupted = ctx.Err()
+	}
+	if interrupted != nil && s.unsubscribe(seq, w) {
+		return errs.Interrupted(interrupted)
+	}
+	return <-w.Ch
+}
+
+// join subscribes the caller of a Wait, and takes its first look. It returns the
+// desk that serves it, or nil for the loop. A plan that blocks ends here.
+func (s *Stream) join(seq uint64, w *loop.Waiter) (k *desk, ended bool, err error) {
+	d := s.dev
+	now := d.loop.Now()
+	slot, inside := d.enterQuery(now, waitDoubt)
+	s.mu.Lock()
+	ended, err = s.result(seq)
+	blocks := !ended && s.slot(seq).site.band.Park == plan.Block
+	if ln := &s.lanes[deskLane]; !ended && !blocks && d.options.Seats > 0 && (inside || d.loop.Naive()) {
+		if ln.waiters > 0 {
+			k = ln.watch.desk
+		} else if k, err = d.pickDesk(); err != nil {
+			ended = d.loop.Naive()
+		}
+	}
+	if ended || blocks {
+		s.mu.Unlock()
+		if inside {
+			d.gate.leave(slot)
+		}
+		if blocks {
+			err = s.block(seq, now)
+		}
+		return nil, true, err
+	}
+
+	on := &d.onLoop
+	if w.Tag = loopLane; k != nil {
+		on, w.Tag = &k.watch, deskLane
+	}
+	ln, fresh := &s.lanes[w.Tag], s.subscribe(seq, w, now, on)
+	// Looking here saves waking the watch, but no earlier waiter may depend on it.
+	own := fresh && inside && ln.waiters == 1
+	if fresh && !own {
+		on.schedule(ln, 0)
+	}
+	s.mu.Unlock()
+	if own {
+		ln.look(now, nil, false)
+	}
+	if inside {
+		d.gate.leave(slot)
+	}
+	return k, false, nil
+}
+
+// block is the vendor's blocking wait.
+func (s *Stream) block(seq uint64, began int64) error {
+	d := s.dev
+	if !d.gate.enterBlocker() {
+		_, err := s.result(seq) // the gate closes only after every stream has failed
+		return err
+	}
+	defer d.gate.leaveBlocker()
+	s.mu.Lock()
+	if ended, err := s.result(seq); ended {
+		s.mu.Unlock()
+		return err
+	}
+	t := s.seek(seq, began)
+	event, point := t.event, t.site.point
+	if s.blocking == nil {
+		s.blocking = map[driver.Event]int{}
+	}
+	s.blocking[event]++
+	s.mu.Unlock()
+
+	if err := d.driver.SyncEvent(event); err != nil {
+		d.Poison(err)
+	}
+	now := d.loop.Now()
+	s.mu.Lock()
+	if s.blocking[event]--; s.blocking[event] == 0 {
+		delete(s.blocking, event)
+	}
+	s.mu.Unlock()
+	s.finish(seq, now, nil)
+
+	d.loop.Waits[loop.MarkWait].Add(1)
+	_, err := s.result(seq)
+	if err != nil {
+		d.tally.failed.Add(1)
+		return err
+	}
+	d.tally.served[deskLane].Add(1)
+	d.tally.waited.Observe(now - began)
+	d.report(point, pace.Blocked(began, now))
+	return nil
+}

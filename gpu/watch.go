@@ -1,0 +1,159 @@
+package gpu
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/gpuring/gpuring/internal/driver"
+	"github.com/gpuring/gpuring/internal/host"
+	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/timerwheel"
+)
+
+// watch is the lanes of one device that one thread looks after: the loop, or
+// the holder of a desk's seat.
+type watch struct {
+	dev     *Device
+	desk    *desk // nil for the loop's
+	alarm   *loop.Alarm
+	bell    driver.Bell // writes the alarm's eventfd
+	belled  atomic.Bool // the bell has been used
+	next    atomic.Int64
+	count   atomic.Int32           // len(lanes)
+	leading atomic.Pointer[Stream] // what the seat's holder itself waits for
+	poked   atomic.Bool            // the seat's holder may have its result
+
+	mu    sync.Mutex
+	lanes []*lane
+	wheel timerwheel.Wheel[*lane]
+
+	// The thread's.
+	due     []*lane
+	served  int // waiters that it has given results
+	eagerAt int64
+}
+
+func (k *watch) init(d *Device, alarm *loop.Alarm) (err error) {
+	k.dev, k.alarm = d, alarm
+	k.next.Store(host.Never)
+	if d.info.Bells {
+		fd := -1 // a virtual loop looks at every turn, and needs no waking
+		if alarm.Waker != nil {
+			fd = alarm.Waker.FD()
+		}
+		k.bell, err = d.driver.NewBell(fd)
+	}
+	return err
+}
+
+func (k *watch) closeBell() {
+	if k.bell != nil {
+		k.bell.Close()
+	}
+}
+
+// schedule has the lane looked at then. It needs the lane's Stream.mu.
+func (k *watch) schedule(ln *lane, at int64) {
+	k.mu.Lock()
+	if ln.member == 0 {
+		k.lanes = append(k.lanes, ln)
+		ln.member = len(k.lanes)
+		k.count.Store(int32(len(k.lanes)))
+	}
+	ln.from, ln.to = host.Never, 0
+	if ln.begun {
+		ln.from, ln.to = ln.wait.Expected()
+	}
+	k.wheel.Set(&ln.timer, loop.TickPassed(at))
+	if at < k.next.Load() {
+		k.next.Store(loop.NextOf(&k.wheel))
+	}
+	k.mu.Unlock()
+	k.alarm.RingBy(at)
+}
+
+// remove needs the lane's Stream.mu.
+func (k *watch) remove(ln *lane) {
+	k.mu.Lock()
+	if ln.member != 0 {
+		last, _ := pop(&k.lanes)
+		if last != ln {
+			k.lanes[ln.member-1], last.member = last, ln.member
+		}
+		ln.member = 0
+		k.count.Store(int32(len(k.lanes)))
+		if k.wheel.Cancel(&ln.timer) {
+			k.next.Store(loop.NextOf(&k.wheel))
+		}
+	}
+	k.mu.Unlock()
+}
+
+func (k *watch) poke() {
+	k.poked.Store(true)
+	k.alarm.RingBy(0)
+}
+
+// eagerEvery is the least time, for each lane, between two looks at all lanes.
+const eagerEvery = int64(5 * time.Microsecond)
+
+// round looks at the lanes that are due. After a bell, or if eager, all are.
+func (k *watch) round(now int64, eager bool) {
+	rang := k.belled.Load() && k.bell.Take()
+	if eager = eager && now >= k.eagerAt && k.count.Load() > 0; eager {
+		k.eagerAt = now + int64(k.count.Load())*eagerEvery
+	}
+	if !rang && !eager && k.next.Load() > now {
+		return
+	}
+	d := k.dev
+	slot, ok := d.gate.enter(querySlots, now)
+	if !ok {
+		return
+	}
+	defer d.gate.leave(slot)
+
+	k.mu.Lock()
+	k.due = k.due[:0]
+	if rang || eager {
+		k.due = append(k.due, k.lanes...)
+		for _, ln := range k.due {
+			k.wheel.Cancel(&ln.timer)
+		}
+	}
+	for t := k.wheel.Pop(loop.TickPassed(now)); t != nil; t = k.wheel.Pop(loop.TickPassed(now)) {
+		k.due = append(k.due, t.Value)
+	}
+	k.next.Store(loop.NextOf(&k.wheel))
+	k.mu.Unlock()
+
+	for i, ln := range k.due {
+		if i%8 == 7 {
+			now = d.loop.Now()
+		}
+		ln.look(now, k, rang)
+	}
+}
+
+// mayPark reports whether the thread has nothing else to look at.
+func (k *watch) mayPark() bool { return k.count.Load() == 1 && !k.dev.loop.Virtual() }
+
+// sharp is the widest span of expected ends that filler is held back for.
+const sharp = int64(250 * time.Microsecond)
+
+// expected returns when the first of the watched marks should end.
+func (k *watch) expected(now int64) int64 {
+	first := int64(host.Never)
+	if k.count.Load() == 0 {
+		return first
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for _, ln := range k.lanes {
+		if now < ln.to && ln.to-ln.from <= sharp {
+			first = min(first, max(ln.from, now))
+		}
+	}
+	return first
+}

@@ -1,0 +1,224 @@
+package gpu
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/driver"
+	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/internal/loop"
+)
+
+// probeEvery is how often health probes run while anything is awaited.
+const probeEvery = 100 * time.Millisecond
+
+// watchdog looks for stalls, and runs the health probes. It ticks only while a
+// mark that was awaited is unfinished, and on the runtime's timers, so that it
+// still works when the loop is stuck.
+type watchdog struct {
+	dev     *Device
+	period  time.Duration
+	armed   atomic.Bool
+	real    *time.Timer
+	virtual *loop.Timer
+
+	// At most one tick is inside the driver, and one inside the user's probes.
+	inDriver, inProbes atomic.Bool
+	stream             driver.Stream // under inDriver
+	event              driver.Event
+	warnedStuck        atomic.Bool
+
+	mu     sync.Mutex
+	probes []*func() error
+}
+
+func (g *watchdog) init(d *Device) {
+	o := d.options
+	g.dev = d
+	g.period = min(max(min(o.StallAfter, o.StuckAfter, cmp.Or(o.StallLimit, time.Hour))/4, time.Millisecond), time.Second)
+	if d.loop.Virtual() {
+		g.virtual = d.loop.NewTimer(func(error) { g.tick() })
+	} else {
+		g.real = time.AfterFunc(time.Hour, g.tick)
+		g.real.Stop()
+	}
+}
+
+func (g *watchdog) arm() {
+	if !g.armed.Load() && !g.armed.Swap(true) {
+		g.set()
+	}
+}
+
+func (g *watchdog) set() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	period := g.period
+	if len(g.probes) > 0 {
+		period = min(period, probeEvery)
+	}
+	if g.real != nil {
+		g.real.Reset(period)
+	} else if g.virtual.After(period) != nil {
+		g.armed.Store(false)
+	}
+}
+
+func (g *watchdog) stop() {
+	if g.real != nil {
+		g.real.Stop()
+	} else {
+		g.virtual.Stop()
+	}
+}
+
+// AddProbe adds a check for a failure that only another library knows of, such
+// as a collective's. It is called about every 100 ms while a mark is awaited,
+// never on the loop of a real reactor. An error poisons the device, as its
+// cause. The function that AddProbe returns removes it; a call that has begun
+// may still be running then.
+func (d *Device) AddProbe(probe func() error) (remove func()) {
+	g := &d.dog
+	if probe == nil {
+		return func() {}
+	}
+	g.mu.Lock()
+	g.probes = append(slices.Clip(g.probes), &probe)
+	g.mu.Unlock()
+	if g.armed.Load() {
+		g.set()
+	}
+	return func() {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		g.probes = slices.DeleteFunc(slices.Clone(g.probes), func(p *func() error) bool { return p == &probe })
+	}
+}
+
+func (g *watchdog) tick() {
+	d := g.dev
+	g.armed.Store(false)
+	streams := slices.DeleteFunc(d.allStreams(), func(s *Stream) bool {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		return s.sought == s.done.Load()
+	})
+	if len(streams) == 0 {
+		return
+	}
+	g.arm() // before anything that may not return
+
+	if err := d.stuck(d.loop.Now()); g.warnedStuck.Swap(err != nil) != (err != nil) && err != nil {
+		d.loop.Warn(err)
+	}
+	g.alone(func(now int64) {
+		// A lane sees neither progress short of its own mark, nor any once its
+		// waits are cancelled.
+		for _, s := range streams {
+			s.mu.Lock()
+			unseen := s.lanes[loopLane].waiters+s.lanes[deskLane].waiters == 0 || now-s.movedAt >= int64(g.period)
+			s.mu.Unlock()
+			if unseen {
+				s.catchUp(now, nil)
+			}
+		}
+	})
+	stalled := false
+	for _, s := range streams {
+		stalled = g.judge(s) || stalled
+	}
+	if stalled {
+		g.alone(func(int64) { _ = d.checked(g.probeDevice()) })
+	}
+	g.runProbes()
+}
+
+// alone runs fn inside the gate, unless an earlier tick is still there.
+func (g *watchdog) alone(fn func(now int64)) {
+	if g.dev.Err() != nil || g.inDriver.Swap(true) {
+		return
+	}
+	defer g.inDriver.Store(false)
+	now := g.dev.loop.Now()
+	if slot, ok := g.dev.gate.enter(querySlots, now); ok {
+		defer g.dev.gate.leave(slot)
+		fn(now)
+	}
+}
+
+// judge reports whether s is stalled, and poisons the device past the limit.
+func (g *watchdog) judge(s *Stream) bool {
+	d := g.dev
+	now := d.loop.Now()
+	s.mu.Lock()
+	var still time.Duration
+	if s.sought != s.done.Load() {
+		still = time.Duration(now - s.movedAt)
+	}
+	stall, known := Stall{s.id, s.oldestWait(now)}, s.stalled
+	stalled := still >= d.options.StallAfter
+	s.stalled = stalled
+	s.mu.Unlock()
+
+	if stalled && !known {
+		d.tally.stalls.Add(1)
+		d.loop.Warn(d.stallError(stall))
+	}
+	if limit := d.options.StallLimit; limit > 0 && still >= limit {
+		d.Poison(d.stallError(stall))
+	}
+	return stalled
+}
+
+// probeDevice makes an empty submission on a private stream, since some drivers
+// report a lost device only then.
+func (g *watchdog) probeDevice() (err error) {
+	d := g.dev
+	if g.stream == 0 {
+		if g.stream, err = d.driver.NewStream(); err != nil {
+			return err
+		}
+		d.queued.Add(1)
+	}
+	if g.event == 0 {
+		if g.event, err = d.driver.NewEvent(driver.PlainEvent); err != nil {
+			return err
+		}
+	}
+	// One at a time, lest probes fill the queue of a device that runs nothing.
+	if done, err := d.driver.Query(g.event); !done {
+		return err
+	}
+	return d.driver.Record(g.stream, g.event, 0, 0)
+}
+
+func (g *watchdog) runProbes() {
+	if g.inProbes.Swap(true) {
+		return
+	}
+	defer g.inProbes.Store(false)
+	g.mu.Lock()
+	probes := g.probes
+	g.mu.Unlock()
+	for _, probe := range probes {
+		g.dev.loop.Guard(func() {
+			if err := (*probe)(); err != nil {
+				g.dev.Poison(errs.New(gpuring.ErrDeviceLost, "a health probe failed: %w", err))
+			}
+		})
+	}
+}
+
+// release is called once the gate is closed.
+func (g *watchdog) release() {
+	if g.event != 0 {
+		_ = g.dev.driver.DestroyEvent(g.event)
+	}
+	if g.stream != 0 {
+		_ = g.dev.driver.DestroyStream(g.stream)
+	}
+}

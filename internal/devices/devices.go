@@ -1,0 +1,61 @@
+// Package devices opens a gpu.Device on a vendor's driver, or by name.
+package devices
+
+import (
+	"errors"
+
+	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/gpu"
+	"github.com/gpuring/gpuring/gpu/sim"
+	"github.com/gpuring/gpuring/internal/bridge"
+	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/native"
+	"github.com/gpuring/gpuring/internal/typed"
+	"github.com/gpuring/gpuring/reactor"
+)
+
+// Native opens a vendor's device. An empty library is the usual one.
+func Native(r *reactor.Reactor, v native.Vendor, library string, ordinal int, o gpu.Options) (*gpu.Device, error) {
+	if l := loop.Of(r); l != nil && l.Virtual() {
+		return nil, errs.New(gpuring.ErrInvalid, "a %v device runs in real time, so it cannot be opened on a virtual reactor", v)
+	}
+	drv, err := native.Open(v, library, ordinal)
+	if err != nil {
+		return nil, err
+	}
+	dev, err := bridge.NewDevice(r, drv, o)
+	return dev.(*gpu.Device), err
+}
+
+// Resolve reads the name of a driver as people type it, and returns "cuda",
+// "hip" or "sim". "auto" and "" are the first of those that has a device.
+func Resolve(name string) (string, error) {
+	switch word := typed.Word(name); word {
+	case "cuda", "hip", "sim":
+		return word, nil
+	case "", "auto":
+		for _, v := range []native.Vendor{native.CUDA, native.HIP} {
+			// A GPU that is there but fails must not pass for none.
+			if _, err := native.Count(v, ""); !errors.Is(err, gpuring.ErrNoDriver) && !errors.Is(err, gpuring.ErrNoDevice) {
+				return v.String(), nil
+			}
+		}
+		return "sim", nil
+	}
+	return "", errs.New(gpuring.ErrInvalid, "there is no device kind %q: use auto, cuda, hip or sim", name)
+}
+
+// Open opens a device of the driver that Resolve finds for name.
+func Open(r *reactor.Reactor, name string, ordinal int, o gpu.Options) (*gpu.Device, error) {
+	name, err := Resolve(name)
+	switch name {
+	case "cuda":
+		return Native(r, native.CUDA, "", ordinal, o)
+	case "hip":
+		return Native(r, native.HIP, "", ordinal, o)
+	case "sim":
+		return sim.OpenWith(r, ordinal, o)
+	}
+	return nil, err
+}

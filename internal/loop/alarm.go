@@ -1,0 +1,86 @@
+package loop
+
+import (
+	"runtime"
+	"sync/atomic"
+
+	"github.com/gpuring/gpuring/internal/host"
+	"github.com/gpuring/gpuring/internal/pace"
+)
+
+// Lateness is what the process has learnt of this host's timers.
+var Lateness pace.Lateness
+
+// Alarm is the way one thread sleeps and others wake it. However many ring it,
+// one sleep costs at most one write to the eventfd.
+type Alarm struct {
+	Waker *host.Waker
+	until atomic.Int64 // the end of the current sleep; 0 while awake or once rung
+
+	// The sleeper's.
+	yieldedAt int64
+	alone     bool // the scheduler has one processor
+
+	Wakeups atomic.Uint64
+	Asleep  atomic.Int64
+}
+
+// RingBy makes sure that the sleeper is awake at that time. The caller has
+// already put its work where the sleeper's next function sees it.
+func (a *Alarm) RingBy(at int64) {
+	for {
+		until := a.until.Load()
+		if at >= until {
+			return
+		}
+		if a.until.CompareAndSwap(until, 0) {
+			a.Waker.Wake()
+			return
+		}
+	}
+}
+
+// The runtime's monitor takes the processor from a goroutine that has not been
+// through the scheduler for 10 ms, asleep in a system call or not, and then
+// polls at 20 µs for a while. That costs several times the CPU of our sleeps.
+// Giving the processor away at every sleep wakes the monitor too. So a sleeper
+// keeps it, and yields in good time, when there is a long sleep to hide that in.
+var (
+	timeSlice  = int64(9e6)
+	yieldHides = int64(300e3)
+	Handoff    = false
+)
+
+// Yield lets other goroutines run on this thread.
+func (a *Alarm) Yield(now int64) {
+	runtime.Gosched()
+	a.yieldedAt = now
+}
+
+// Sleep calls sleep so that it ends at until, unless next, which is read once
+// RingBy would ring, is earlier. A negative length means no end.
+func (a *Alarm) Sleep(now, until int64, next func() int64, sleep func(ns int64, handoff bool)) {
+	handoff := until-now >= timeSlice || Handoff
+	if held := now - a.yieldedAt; !handoff && (held >= timeSlice || until-now >= yieldHides && held+2*(until-now) >= timeSlice) {
+		if a.alone = runtime.GOMAXPROCS(0) == 1; a.alone {
+			a.yieldedAt = now
+		} else {
+			a.Yield(now)
+			now = host.Now()
+		}
+	}
+	a.until.Store(until)
+	if ns := until - now; ns > 0 && next() >= until {
+		if until == host.Never {
+			ns = -1
+		}
+		sleep(ns, handoff || a.alone)
+		woke := host.Now()
+		if woke >= until {
+			Lateness.Observe(ns, woke-until)
+		}
+		a.Wakeups.Add(1)
+		a.Asleep.Add(woke - now)
+	}
+	a.until.Store(0)
+}

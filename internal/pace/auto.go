@@ -1,0 +1,156 @@
+package pace
+
+import (
+	"math"
+	"time"
+
+	"github.com/gpuring/gpuring/plan"
+)
+
+// The constants of auto. docs/architecture.md gives the reasoning as a whole.
+var (
+	guard     = 3 * us    // be awake this long before the earliest expected end
+	spinPast  = 25 * us   // and spin this long past the latest
+	leastNap  = 10 * us   // a shorter sleep costs more CPU than it saves
+	shallow   = 150 * us  // a sleep up to this ends punctually, on a warm core
+	landing   = 60 * us   // a deeper one ends at least this long before its aim
+	longest   = 2600 * us // bounds a sleep, so that work which got shorter is noticed
+	longWait  = 16 * ms   // from here on a bell is as prompt as naps, and cheaper
+	mostNap   = 10 * ms
+	backstop  = 50 * ms
+	fewLanes  = int64(2) // up to so many streams on one thread are worth spinning for
+	someLanes = int64(16)
+	someGrid  = 32 * us
+	manyGrid  = 64 * us
+	napScale  = us
+)
+
+// napAfter is the nap of a wait that has had no end in sight for t. Lateness
+// grows with the nap and CPU with the number of naps; the root balances them.
+func napAfter(t int64) int64 {
+	return min(max(root(t), t/32, leastNap), mostNap)
+}
+
+func root(t int64) int64 { return int64(math.Sqrt(float64(max(t, 0)) * float64(napScale))) }
+
+func (w *Wait) auto(now int64, c Conditions) Step {
+	g, age := w.guess, now-w.start
+	spread := g.high - g.low
+	early, late := g.low-spread/6, g.high+spread/2
+	if g.samples < window/2 {
+		early -= g.low / int64(g.samples*g.samples*g.samples+1)
+	}
+	if w.means.Bell && !w.report.Armed && max(age, early) >= longWait && (early-age > longWait/2 || age-late >= longWait || late-early >= longWait) {
+		return Step{At: now, Arm: true}
+	}
+
+	budget := min(40*us+g.mid/16, 200*us)
+	spin := c.MaySpin && !c.Fed && int64(c.Streams) <= fewLanes && g.samples > 0 && late-early <= budget
+	w.relaxed, w.fed = !spin, c.Fed
+	nap := max(root(spread/2), spread/100, leastNap)
+	if c.Fed {
+		// The GPU has more to do, so a late look costs it nothing.
+		nap = max(nap, min(g.mid/12, 200*us))
+		early += nap / 2
+	}
+
+	var sleep int64
+	switch left := early - age; {
+	case spin && age < late+spinPast:
+		sleep = taper(left-guard, budget, c.Lateness)
+	case left > nap:
+		sleep = max(left-c.Lateness.Of(left)/2, left/2)
+	case age < late:
+		sleep = w.unlessBell(nap)
+	default:
+		sleep = w.unlessBell(max(napAfter(age-late), min(nap, mostNap)))
+	}
+	if w.report.Armed {
+		sleep = min(sleep, backstop)
+	} else if bound := min(max(longest, age/32), mostNap); sleep > bound {
+		sleep = min(bound, sleep/2)
+	}
+
+	at := now + sleep
+	if int64(c.Streams) > fewLanes {
+		// Looks that fall on one grid share their wake-ups. Each grid is a part of
+		// the next finer one.
+		grid := manyGrid
+		if int64(c.Streams) <= someLanes {
+			grid = someGrid
+		}
+		for grid > 8*us && grid > max(g.mid, age)/20 {
+			grid /= 2
+		}
+		at = max((at+grid/2)/grid, now/grid+1) * grid
+	}
+	return Step{At: at}
+}
+
+// unlessBell returns the nap, or the backstop where the bell would be as prompt.
+func (w *Wait) unlessBell(nap int64) int64 {
+	if w.report.Armed && nap >= longWait/100 {
+		return backstop
+	}
+	return nap
+}
+
+// taper returns the next of the sleeps that together end just before left has
+// passed, or 0 to spin. It never leaves more than budget to the spin.
+func taper(left, budget int64, l *Lateness) int64 {
+	if left > shallow {
+		return max(left-max(2*l.Of(left), landing), left/3)
+	}
+	if sleep := left - min(l.Of(left), budget); sleep >= leastNap {
+		return sleep
+	}
+	return 0
+}
+
+// autoSample learns from a wait whose work ended between w.seenAt and now, and
+// returns its guess of when.
+func (w *Wait) autoSample(now int64, e *Estimate) (end int64) {
+	g, r := w.guess, &w.report
+	seen, age := w.seenAt-w.start, now-w.start
+	gap := age - seen
+	tight := 5 * us
+	if w.relaxed || age > g.high+spinPast {
+		tight = max(3*napAfter(age), 100*us)
+	}
+
+	var sample int64
+	switch {
+	case r.Outcome != plan.Immediate && gap <= tight:
+		sample, r.Exact = seen+gap/2, true
+		e.misses = 0
+	case r.Armed && seen > 0 && (g.samples == 0 || age < g.low || seen > g.low):
+		sample = max(seen, age-ms/2) // the bell rang
+	case g.samples == 0 || age < g.low-max(landing/2, g.low/64):
+		// The work got shorter, by an unknown amount: assume the most.
+		sample = seen
+	case seen > g.low || r.Outcome == plan.Immediate || age > g.high+max(2*shallow, g.high/8):
+		// This thread came late, which says nothing about the work.
+		if seen <= g.high {
+			return w.start + min(max(g.mid, seen), age)
+		}
+		sample = seen
+	default:
+		// Done on waking, about when expected. Look sooner next time, by more
+		// each time, until a wait sees the work pending again.
+		e.misses++
+		misses := e.misses
+		if w.fed {
+			misses -= 3
+		}
+		if misses <= 0 {
+			return w.start + min(g.mid, age)
+		}
+		sample = max(min(age, g.low)-2*us<<min(misses, 20), seen)
+	}
+	if !r.Exact && r.Outcome == plan.Parked {
+		r.Outcome = plan.Late
+	}
+	r.Sampled, r.Sample = true, time.Duration(sample)
+	e.learn(sample)
+	return w.start + sample
+}
