@@ -92,8 +92,8 @@ func (d *Device) pickDesk() (*desk, error) {
 	}
 	k, err := newDesk(d)
 	if err == nil {
-		desks = append(slices.Clone(desks), k)
-		d.desks.Store(&desks)
+		more := append(slices.Clone(desks), k)
+		d.desks.Store(&more)
 	}
 	return k, err
 }
