@@ -74,9 +74,10 @@ type stream struct {
 }
 
 type engine struct {
-	watched  streamHeap // streams that must move on time, by due
-	ready    []*stream  // those whose head is a Go function that can start
-	spareOps *op
+	watched    streamHeap // streams that must move on time, by due
+	ready      []*stream  // those whose head is a Go function that can start
+	spareOps   *op
+	spareWakes []chan struct{}
 }
 
 type streamHeap []*stream
@@ -235,7 +236,7 @@ func (d *Driver) retire(s *stream, at int64) {
 			case w.stream != nil:
 				d.schedule(w.stream, max(at, w.stream.start))
 			default:
-				close(w.wake)
+				w.wake <- struct{}{}
 			}
 			return true
 		})
@@ -294,7 +295,7 @@ func (d *Driver) stop(f failure) {
 		}
 		for _, w := range s.waiters {
 			if w.wake != nil {
-				close(w.wake)
+				w.wake <- struct{}{}
 			}
 		}
 		s.waiters = nil

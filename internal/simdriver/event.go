@@ -144,7 +144,11 @@ func (d *Driver) SyncEvent(handle driver.Event) error {
 	if done, err := d.reached("SyncEvent", s, count); done || err != nil {
 		return err
 	}
-	<-d.watch(s, count)
+	wake := d.watch(s, count)
+	<-wake
+	d.mu.Lock()
+	d.spareWakes = append(d.spareWakes, wake)
+	d.unlock()
 	return d.health("SyncEvent")
 }
 

@@ -132,14 +132,19 @@ func (d *Driver) reached(call string, s *stream, count uint64) (bool, error) {
 	return s.retired.Load() >= count, nil
 }
 
-// watch returns a channel that is closed when s has retired count operations,
+// watch returns a channel that gets a value when s has retired count operations,
 // or when a failure is reported.
-func (d *Driver) watch(s *stream, count uint64) <-chan struct{} {
-	wake := make(chan struct{})
+func (d *Driver) watch(s *stream, count uint64) chan struct{} {
 	d.mu.Lock()
 	defer d.unlock()
+	var wake chan struct{}
+	if n := len(d.spareWakes); n > 0 {
+		wake, d.spareWakes = d.spareWakes[n-1], d.spareWakes[:n-1]
+	} else {
+		wake = make(chan struct{}, 1)
+	}
 	if f := d.failure.Load(); s.retired.Load() >= count || f != nil && !f.silent {
-		close(wake)
+		wake <- struct{}{}
 	} else {
 		d.await(s, waiter{count: count, wake: wake})
 	}
