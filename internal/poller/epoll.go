@@ -12,7 +12,7 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/internal/host"
-	"github.com/gpuring/gpuring/internal/poller/slack"
+	"github.com/gpuring/gpuring/internal/host/slack"
 )
 
 type epoll struct {

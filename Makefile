@@ -1,0 +1,58 @@
+GO ?= go
+LINT_VERSION := v2.15.0
+APIDIFF_VERSION := v0.0.0-20261121134650-e1094eeca1b5
+TOOLS := $(CURDIR)/build/tools
+
+# The packages that need no cgo.
+PURE = $(shell CGO_ENABLED=0 $(GO) list -e ./... | grep -v -e /api$$ -e /capi -e /internal/abi)
+
+.PHONY: run test test-epoll test-arm64 test-outside lint abi api api-baseline clean
+
+# A comparison of the ways of waiting: on the GPU if there is one, else simulated.
+run:
+	$(GO) build -o build/gpuring ./cmd/gpuring
+	build/gpuring bench
+
+test:
+	$(GO) test -race -timeout 20m ./...
+
+# The suite in a process to which the kernel refuses io_uring.
+test-epoll:
+	$(GO) build -o build/nouring ./internal/nouring/run
+	$(GO) test -timeout 20m -exec $(CURDIR)/build/nouring ./...
+
+# Needs qemu-user.
+test-arm64:
+	CGO_ENABLED=0 GOARCH=arm64 $(GO) test -timeout 20m -exec qemu-aarch64 $(PURE)
+
+# The README's first program, in a module of its own.
+test-outside:
+	api/outside.sh
+
+lint: $(TOOLS)/golangci-lint
+	$(GO) vet -tags abi ./...
+	CGO_ENABLED=0 GOARCH=arm64 $(GO) vet $(PURE)
+	$(TOOLS)/golangci-lint run --build-tags abi ./...
+
+# Our declarations against the vendors' headers and libraries.
+abi:
+	internal/abi/run.sh
+
+# Fails if the Go API has changed incompatibly since the baseline.
+api: $(TOOLS)/apidiff
+	api/check.sh $(TOOLS)/apidiff
+
+# Run at a release, so that what was added is held to from then on.
+api-baseline: api
+	api/check.sh $(TOOLS)/apidiff -write
+
+$(TOOLS)/golangci-lint:
+	GOBIN=$(TOOLS) $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
+
+$(TOOLS)/apidiff:
+	GOBIN=$(TOOLS) $(GO) install golang.org/x/exp/cmd/apidiff@$(APIDIFF_VERSION)
+
+clean:
+	rm -rf build
+
+include capi/capi.mk internal/soak/soak.mk
