@@ -5,7 +5,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
+	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/loop"
 	"github.com/gpuring/gpuring/timerwheel"
@@ -18,6 +20,7 @@ type watch struct {
 	desk    *desk // nil for the loop's
 	alarm   *loop.Alarm
 	bell    driver.Bell // writes the alarm's eventfd
+	unheard *host.Waker // or this one, if the alarm has none
 	belled  atomic.Bool // the bell has been used
 	next    atomic.Int64
 	count   atomic.Int32           // len(lanes)
@@ -37,12 +40,18 @@ type watch struct {
 func (k *watch) init(d *Device, alarm *loop.Alarm) (err error) {
 	k.dev, k.alarm = d, alarm
 	k.next.Store(host.Never)
-	if d.info.Bells {
-		fd := -1 // a virtual loop looks at every turn, and needs no waking
-		if alarm.Waker != nil {
-			fd = alarm.Waker.FD()
+	if !d.info.Bells {
+		return nil
+	}
+	waker := alarm.Waker
+	if waker == nil { // a virtual or naive loop never sleeps, but a bell must write somewhere
+		if waker, err = host.NewWaker(); err != nil {
+			return errs.New(gpuring.ErrIO, "making an eventfd for the bell: %w", err)
 		}
-		k.bell, err = d.driver.NewBell(fd)
+		k.unheard = waker
+	}
+	if k.bell, err = d.driver.NewBell(waker.FD()); err != nil && k.unheard != nil {
+		k.unheard.Close()
 	}
 	return err
 }
@@ -50,6 +59,9 @@ func (k *watch) init(d *Device, alarm *loop.Alarm) (err error) {
 func (k *watch) closeBell() {
 	if k.bell != nil {
 		k.bell.Close()
+	}
+	if k.unheard != nil {
+		k.unheard.Close()
 	}
 }
 
