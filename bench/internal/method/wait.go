@@ -1,0 +1,19 @@
+package method
+
+import (
+	"context"
+
+	"github.com/gpuring/gpuring/bench/internal/load"
+)
+
+// wait is Mark.Wait in an ordinary goroutine for each stream.
+func wait(d *Device, streams []*ourStream) Runner {
+	return eachLane(func(i int, lane *load.Lane) error { return drive(waiting{streams[i], d.ctx}, lane) })
+}
+
+type waiting struct {
+	*ourStream
+	ctx context.Context
+}
+
+func (w waiting) wait(slot int) error { return w.marks[slot].Wait(w.ctx) }
