@@ -127,7 +127,8 @@ func (l *Loop) Advance(d time.Duration) error {
 	for instant := 0; !l.finished; instant++ {
 		ran := l.turn(l.Now())
 		now, next := l.Now(), l.next()
-		if (ran || l.stopSeen) && instant < 1000 {
+		// Filler that takes time stops at the end, once what fell due by then has run.
+		if (ran && (now <= end || l.due.Load() <= end) || l.stopSeen) && instant < 1000 {
 			continue
 		}
 		if next <= now {

@@ -47,6 +47,7 @@ type turnState struct {
 	nextResult int
 
 	markedAt int64 // when the last callback ended, or the turn began
+	untimed  int   // callbacks since then, apart from the current one
 	peekAt   int64 // when a loop that does not sleep next asks the kernel
 	eagerAt  int64 // when a loop that is filling next looks at all its parts
 	stopSeen bool
@@ -59,6 +60,9 @@ const (
 	peekEvery = int64(10 * time.Microsecond)
 	// timersPerTurn keeps a burst of timers from holding up completions.
 	timersPerTurn = 256
+	// timedSingly is how many completions of a turn are timed one by one. The rest
+	// are timed in groups of so many, as a clock reading costs more than one of them.
+	timedSingly = 8
 )
 
 // run is the life of the loop's thread.
@@ -186,10 +190,13 @@ func (l *Loop) runCallbacks() (ran bool) {
 		ran = l.called()
 	}
 	l.completions, l.nextResult = l.completions[:0], 0
-	for w := l.batch.Pop(); w != nil; w = l.batch.Pop() {
-		fn, err := l.take(w)
+	for n := 1; !l.batch.Empty(); n++ {
+		fn, err := l.take(l.batch.Pop())
 		fn(err)
-		ran = l.called()
+		if l.untimed++; n <= timedSingly || l.untimed == timedSingly || l.batch.Empty() {
+			l.untimed--
+			ran = l.called()
+		}
 	}
 	for l.nextPost < len(l.posted) {
 		fn := l.posted[l.nextPost]
@@ -220,7 +227,8 @@ func (l *Loop) take(w *Waiter) (func(error), error) {
 // called accounts for a callback that has returned.
 func (l *Loop) called() bool {
 	now := l.Now()
-	l.Callbacks.Add(1)
+	l.Callbacks.Add(uint64(l.untimed + 1))
+	l.untimed = 0
 	if took := time.Duration(now - l.markedAt); took >= l.config.SlowCallback {
 		// Warn at the first, second, fourth and so on, lest the log slow us more.
 		if n := l.Slow.Add(1); n&(n-1) == 0 {
@@ -254,6 +262,11 @@ func (l *Loop) AddFiller(f Filler) { l.fillers = append(slices.Clip(l.fillers), 
 func (l *Loop) RemoveFiller(f Filler) {
 	l.fillers = slices.DeleteFunc(slices.Clone(l.fillers), func(g Filler) bool { return g == f })
 }
+
+// Lend makes a locked thread count as the loop's, while the real one waits for
+// it, and returns the thread that counted before. A Filler needs that on a
+// virtual loop, which has no thread to keep coroutines on.
+func (l *Loop) Lend(thread int) (lender int) { return int(l.thread.Swap(int64(thread))) }
 
 // Due reports whether a Filler must return, to let the loop turn.
 func (l *Loop) Due(now int64) bool {

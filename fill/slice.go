@@ -1,0 +1,129 @@
+package fill
+
+import (
+	"iter"
+	"runtime"
+	"runtime/debug"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/fill/internal/gstate"
+	"github.com/gpuring/gpuring/internal/errs"
+)
+
+// enter runs one slice of a task, and leaves its request in t.next. A task that
+// crashes is ended here, since a step's Goexit never returns to the caller.
+func (s *scheduler) enter(t *Task) {
+	returned := false
+	defer func() {
+		if s.current = nil; !returned {
+			if cause := recover(); cause != (exiting{}) {
+				t.crashed(cause)
+			}
+			s.end(t, t.next.result)
+		}
+	}()
+	s.current = t
+	if t.step != nil {
+		t.next = t.step(t, t.outcome)
+	} else {
+		// A coroutine must always find the thread locked as it was when it was made,
+		// whatever steps and callbacks have done meanwhile.
+		if !gstate.Pinned() {
+			gstate.Pin()
+		}
+		if t.resume == nil {
+			t.resume, _ = iter.Pull(t.coroutine) // every coroutine is run to its end
+		}
+		t.resume()
+	}
+	returned = true
+}
+
+// exiting is the panic that a coroutine adds to a Goexit. iter.Pull then hands
+// its resumer this, which can be recovered, instead of the Goexit, which cannot.
+type exiting struct{}
+
+func (t *Task) coroutine(suspend func(struct{}) bool) {
+	t.suspend = suspend
+	t.goroutine.Store(gstate.Goroutine())
+	returned := false
+	defer func() {
+		t.goroutine.Store(0)
+		if !returned {
+			t.crashed(recover())
+		}
+		if !gstate.Pinned() {
+			gstate.Pin()
+			if t.next.result == nil {
+				t.next.result = errLocked
+			}
+		}
+		if !returned {
+			panic(exiting{})
+		}
+	}()
+	t.next = Done(t.body(t))
+	returned = true
+}
+
+// crashed makes a panic, or with no cause a Goexit, the task's result. It is
+// called on the stack that crashed.
+func (t *Task) crashed(cause any) {
+	if cause == nil && t.evicted {
+		t.next = Done(t.Err())
+		return
+	}
+	if cause == nil {
+		cause = "it called runtime.Goexit"
+	}
+	err := errs.New(gpuring.ErrPanic, "a task panicked: %v\n%s", cause, debug.Stack())
+	t.next = Done(err)
+	t.exec.tally.panics.Add(1)
+	t.exec.loop.Panics.Add(1)
+	t.exec.loop.Warn(err)
+}
+
+// carrier is the thread that runs the slices of a virtual reactor. Such a
+// reactor runs on whichever thread advances it, and a coroutine cannot move.
+type carrier struct {
+	sched *scheduler
+	tasks chan *Task
+	done  chan struct{}
+}
+
+func newCarrier(s *scheduler) *carrier {
+	c := &carrier{s, make(chan *Task), make(chan struct{})}
+	go func() {
+		runtime.LockOSThread() // for good: the thread ends with the goroutine
+		s.goroutine.Store(gstate.Goroutine())
+		c.serve()
+	}()
+	return c
+}
+
+func (c *carrier) serve() {
+	busy, lender := false, 0
+	giveBack := func() {
+		c.sched.loop.Lend(lender)
+		busy = false
+		c.done <- struct{}{}
+	}
+	defer func() {
+		if busy { // a step has called Goexit, and the coroutines need this thread
+			giveBack()
+			c.serve()
+		}
+	}()
+	for t := range c.tasks {
+		busy, lender = true, c.sched.loop.Lend(unix.Gettid())
+		c.sched.enter(t)
+		giveBack()
+	}
+}
+
+func (c *carrier) enter(t *Task) {
+	c.tasks <- t
+	<-c.done
+}
