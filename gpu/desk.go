@@ -49,7 +49,7 @@ func newDesk(d *Device) (*desk, error) {
 		if k.poked.Load() {
 			return 0
 		}
-		return k.next.Load()
+		return k.dueAt()
 	}
 	return k, nil
 }
@@ -143,7 +143,7 @@ func (k *desk) lead(ctx context.Context, s *Stream, w *loop.Waiter) error {
 			k.alarm.Yield(now)
 			continue
 		}
-		until := min(k.next.Load(), deadline)
+		until := min(k.dueAt(), deadline)
 		if cancellable && stop == nil && until-now > cancelEvery {
 			if now-began < cancelPolled {
 				until = now + cancelEvery

@@ -117,7 +117,7 @@ func newDevice(r *reactor.Reactor, drv driver.Driver, o Options) (*Device, error
 // part is a Device as its loop sees it.
 type part Device
 
-func (p *part) Next() int64                { return p.onLoop.next.Load() }
+func (p *part) Next() int64                { return p.onLoop.dueAt() }
 func (p *part) Look(now int64, eager bool) { p.onLoop.round(now, eager) }
 func (p *part) Expected(now int64) int64   { return p.onLoop.expected(now) }
 func (p *part) Shut() <-chan struct{}      { return (*Device)(p).shut() }

@@ -102,14 +102,16 @@ func (s *Stream) finish(seq uint64, now int64, by *watch) {
 	s.done.Store(seq) // first, so that whoever gets a result finds Poll agreeing
 	var callbacks loop.List
 	var counts [2]int
+	waited := d.tally.waited.Batch()
 	for n := first; n != seq+1; n++ {
 		t := s.slot(n)
 		s.recycle(t)
 		if !t.waiters.Empty() {
-			d.tally.waited.Observe(now - t.awaitedAt)
+			waited.Observe(now - t.awaitedAt)
 			s.settle(t, nil, &callbacks, &counts)
 		}
 	}
+	waited.Flush()
 	s.movedAt, s.stalled = now, false
 	if reached(seq, s.sought) {
 		s.sought = seq

@@ -32,7 +32,8 @@ type watch struct {
 	wheel timerwheel.Wheel[*lane]
 
 	// The thread's.
-	due     []*lane
+	due     []*lane // taken from the wheel; those from cursor on are still owed a look
+	cursor  int
 	served  int // waiters that it has given results
 	eagerAt int64
 }
@@ -113,10 +114,10 @@ const eagerEvery = int64(5 * time.Microsecond)
 // round looks at the lanes that are due. After a bell, or if eager, all are.
 func (k *watch) round(now int64, eager bool) {
 	rang := k.belled.Load() && k.bell.Take()
-	if eager = eager && now >= k.eagerAt && k.count.Load() > 0; eager {
+	if eager = eager && now >= k.eagerAt && k.count.Load() > 0 && k.cursor == len(k.due); eager {
 		k.eagerAt = now + int64(k.count.Load())*eagerEvery
 	}
-	if !rang && !eager && k.next.Load() > now {
+	if !rang && !eager && k.dueAt() > now {
 		return
 	}
 	d := k.dev
@@ -126,9 +127,34 @@ func (k *watch) round(now int64, eager bool) {
 	}
 	defer d.gate.leave(slot)
 
+	if rang || eager || k.cursor == len(k.due) {
+		k.takeDue(now, rang || eager)
+	}
+	for k.served = 0; k.cursor < len(k.due) && (k.served < roundBatch || rang); k.cursor++ {
+		if k.cursor%8 == 7 {
+			now = d.loop.Now()
+		}
+		k.due[k.cursor].look(now, k, rang)
+	}
+}
+
+// roundBatch ends a round early, so that the waiters it has served run soon, and
+// while their memory is in the cache.
+const roundBatch = 256
+
+// dueAt returns when the thread next has a lane to look at.
+func (k *watch) dueAt() int64 {
+	if k.cursor < len(k.due) {
+		return 0
+	}
+	return k.next.Load()
+}
+
+func (k *watch) takeDue(now int64, all bool) {
 	k.mu.Lock()
-	k.due = k.due[:0]
-	if rang || eager {
+	defer k.mu.Unlock()
+	k.due, k.cursor = k.due[:0], 0
+	if all {
 		k.due = append(k.due, k.lanes...)
 		for _, ln := range k.due {
 			k.wheel.Cancel(&ln.timer)
@@ -138,14 +164,6 @@ func (k *watch) round(now int64, eager bool) {
 		k.due = append(k.due, t.Value)
 	}
 	k.next.Store(loop.NextOf(&k.wheel))
-	k.mu.Unlock()
-
-	for i, ln := range k.due {
-		if i%8 == 7 {
-			now = d.loop.Now()
-		}
-		ln.look(now, k, rang)
-	}
 }
 
 // mayPark reports whether the thread has nothing else to look at.

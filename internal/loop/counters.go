@@ -39,9 +39,40 @@ type Meter struct {
 
 // Observe counts one duration.
 func (m *Meter) Observe(ns int64) {
+	b := m.Batch()
+	b.Observe(ns)
+	b.Flush()
+}
+
+// Batch gathers durations, so that a run of like ones costs two atomic additions.
+type Batch struct {
+	meter  *Meter
+	bucket int
+	count  uint64
+	sum    int64
+}
+
+// Batch returns an empty batch for m.
+func (m *Meter) Batch() Batch { return Batch{meter: m} }
+
+// Observe counts one duration, at the latest at Flush.
+func (b *Batch) Observe(ns int64) {
 	ns = max(ns, 1)
-	m.counts[min(bits.Len64(uint64((ns-1)/tickNs)), Buckets-1)].Add(1)
-	m.sum.Add(ns)
+	if bucket := min(bits.Len64(uint64((ns-1)/tickNs)), Buckets-1); bucket != b.bucket {
+		b.Flush()
+		b.bucket = bucket
+	}
+	b.count++
+	b.sum += ns
+}
+
+// Flush adds what was gathered to the meter.
+func (b *Batch) Flush() {
+	if b.count > 0 {
+		b.meter.counts[b.bucket].Add(b.count)
+		b.meter.sum.Add(b.sum)
+		b.count, b.sum = 0, 0
+	}
 }
 
 // Read returns the counts by bucket, and the sum of the durations.

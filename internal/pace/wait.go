@@ -29,7 +29,7 @@ type Step struct {
 // that Wake may ask for, and Pending, until a query says done: then Done.
 // Calling Wake sooner than a Step says is allowed.
 type Wait struct {
-	band  plan.Band
+	band  *plan.Band
 	means Means
 	guess guess
 
@@ -49,12 +49,14 @@ type Wait struct {
 // backoff replaces a spin where there is no core to spare.
 const backoff = 20 * us
 
-// Begin starts a wait, at now, for work that began to run at start.
+// Begin starts a wait, at now, for work that began to run at start. It keeps band.
 func (w *Wait) Begin(now, start int64, band *plan.Band, e *Estimate, means Means) {
-	*w = Wait{band: *band, means: means, began: now, start: min(start, now), guess: e.guess}
+	*w = Wait{}
+	w.band, w.means, w.guess = band, means, e.guess
+	w.began, w.start = now, min(start, now)
 	w.seenAt = w.start
 	w.report.Park = band.Park
-	if p := band.Predict; p.Window > 0 && e.count > 0 {
+	if p := &band.Predict; p.Window > 0 && e.count > 0 {
 		w.guess = guess{low: e.least(p.Window), samples: 1}
 		w.guess.mid = w.guess.low
 		w.start = now
