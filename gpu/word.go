@@ -1,0 +1,256 @@
+package gpu
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/internal/hwpark"
+	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/pace"
+	"github.com/gpuring/gpuring/plan"
+	"github.com/gpuring/gpuring/reactor"
+)
+
+// Word is 64 bits of pinned memory that a kernel counts up while it runs. The
+// kernel writes its data, makes a system-wide fence, and then stores to Addr; a
+// wait that the store ends sees that data. A GPU's store wakes nobody, so the loop
+// reads an awaited word on the plan's schedule, and any other not at all.
+type Word struct {
+	gauge  loop.Gauge
+	stream *Stream
+	site   *site
+	buffer Buffer
+	p      *uint64
+	parked sync.Mutex // held by a hardware park, which reads p without gauge.Mu
+
+	// Under gauge.Mu.
+	begun     bool // wait is about the lowest awaited value
+	wait      pace.Wait
+	step      pace.Step
+	seen      uint64
+	reachedAt int64 // when a wait last ended well
+	askedAt   int64 // when the word last moved, or the stream was asked
+	idleSince int64 // since when the stream has been found idle and the word still; or 0
+}
+
+// wordBackstop is how long an awaited word may be still before its stream is asked
+// about faults, unless a flag plan says otherwise. It also bounds each sleep.
+const wordBackstop = int64(10 * time.Millisecond)
+
+// NewWord returns a word, at 0, for the kernels of s. The options choose its plan
+// as they do a mark's; with no Point it learns its own pace. It fails as AllocHost
+// does, and with gpuring.ErrNoLoop.
+func (s *Stream) NewWord(options ...MarkOption) (*Word, error) {
+	at, err := s.siteFor(options)
+	if err == nil {
+		err = s.err()
+	}
+	if err != nil {
+		return nil, err
+	}
+	if at.point == "" {
+		at = &site{band: at.band}
+	}
+	w := &Word{stream: s, site: at}
+	if err := w.gauge.Init(s.dev.loop, (*gauged)(w), 0); err != nil {
+		return nil, err
+	}
+	if w.buffer, err = s.dev.AllocHost(64); err != nil { // a cache line of its own
+		return nil, err
+	}
+	w.p = (*uint64)(unsafe.Pointer(&w.buffer.host[0]))
+	return w, nil
+}
+
+// Addr returns the device address, to pass to a kernel.
+func (w *Word) Addr() uint64 { return w.buffer.addr }
+
+// Load returns the word's value, or once its waits have failed for good, the last
+// value seen.
+func (w *Word) Load() uint64 {
+	w.gauge.Mu.Lock()
+	defer w.gauge.Mu.Unlock()
+	return w.gauge.Observe()
+}
+
+// Store sets the word from the host, as before a new launch. It fails with the
+// error that has ended the word's waits for good.
+func (w *Word) Store(value uint64) error {
+	g := &w.gauge
+	g.Mu.Lock()
+	defer g.Mu.Unlock()
+	if g.Observe(); g.Err() == nil {
+		atomic.StoreUint64(w.p, value)
+		g.Observe()
+	}
+	return g.Err()
+}
+
+// Reach returns the Op that ends once the word is seen at value or past it, with
+// wrap-around, so the word may skip values. An Op that has ended stays so.
+//
+// If the device is poisoned, or it, the stream or the word is closed, the Op ends
+// with that error, within 10 ms. It ends with gpuring.ErrStalled if the stream has
+// no work and the word stands still for Options.StallAfter; later Ops are served
+// as usual. The limits are reactor.MaxWatched and reactor.MaxWordWaits.
+func (w *Word) Reach(value uint64) reactor.Op {
+	w.gauge.Mu.Lock()
+	defer w.gauge.Mu.Unlock()
+	w.gauge.Observe()
+	return reactor.Op(w.gauge.Reach(value))
+}
+
+// Close ends the word's waits with gpuring.ErrClosed, and frees it as Buffer.Free
+// does: the GPU must be done with it. It may be called again.
+func (w *Word) Close() error {
+	w.gauge.Fail(loop.ErrWordClosed)
+	w.parked.Lock()
+	defer w.parked.Unlock()
+	return w.buffer.Free()
+}
+
+// gauged is a Word as its gauge sees it.
+type gauged Word
+
+func (w *gauged) Read(uint64) (uint64, error) {
+	err := w.stream.err() // first, so that all the word got to before a failure counts
+	return atomic.LoadUint64(w.p), err
+}
+
+func (w *gauged) Retarget(reached bool) {
+	if reached && w.begun {
+		w.site.mu.Lock()
+		_, w.reachedAt = w.wait.Done(w.stream.dev.loop.Now(), &w.site.estimate)
+		w.site.mu.Unlock()
+	}
+	w.begun = false
+	if _, awaited := w.gauge.Lowest(); awaited {
+		w.gauge.Watch.At(0)
+	} else {
+		w.idleSince = 0
+	}
+}
+
+// pace returns when the step that a wait beginning now is for began, and its usual
+// length. A kernel that streams does not pause while its last value is used.
+func (w *gauged) pace(now int64) (start, length int64, known bool) {
+	w.site.mu.Lock()
+	defer w.site.mu.Unlock()
+	length, known = w.site.estimate.Length(&w.site.band)
+	if known && now-w.reachedAt < length {
+		return w.reachedAt, length, true
+	}
+	return now, length, known
+}
+
+func (w *gauged) Predict(target uint64) (int64, bool) {
+	now := w.stream.dev.loop.Now()
+	if lowest, _ := w.gauge.Lowest(); w.begun {
+		from, to := w.wait.Expected()
+		return from, lowest == target && from <= to
+	}
+	start, length, known := w.pace(now)
+	return start + length, known
+}
+
+func (w *gauged) begin(now int64) {
+	start, _, _ := w.pace(now)
+	t := w.site
+	t.mu.Lock()
+	w.wait.Begin(now, start, &t.band, &t.estimate, pace.Means{Word: t.band.Park == plan.Flag})
+	t.mu.Unlock()
+	w.begun, w.step = true, pace.Step{}
+	if from, to := w.wait.Expected(); from <= to && to-from <= sharp {
+		w.gauge.Watch.Expect(from)
+	}
+}
+
+func (w *gauged) Look(now int64) {
+	if !w.advance(now) {
+		return
+	}
+	idle := w.stream.idle(now)
+	g, d := &w.gauge, w.stream.dev
+	g.Mu.Lock()
+	defer g.Mu.Unlock()
+	seen := g.Observe()
+	target, awaited := g.Lowest()
+	switch still := time.Duration(now - w.idleSince); {
+	case !idle || !awaited || seen != w.seen:
+		w.idleSince = 0
+	case w.idleSince == 0:
+		w.idleSince = now
+	case still >= d.options.StallAfter:
+		g.GiveUp(errs.New(gpuring.ErrStalled, "%v has had no work for %v, and its word stands at %d, short of %d",
+			w.stream, still.Round(time.Millisecond), seen, target))
+	}
+}
+
+// advance takes one step of the wait, and reports whether to ask the stream.
+func (w *gauged) advance(now int64) (ask bool) {
+	g, d := &w.gauge, w.stream.dev
+	g.Mu.Lock()
+	defer g.Mu.Unlock()
+	if w.begun && w.step.Watch && d.options.HardwarePark && !d.loop.Virtual() && d.onLoop.count.Load() == 0 && g.Watch.Alone() {
+		seen, until := w.seen, w.step.At
+		w.parked.Lock()
+		g.Mu.Unlock()
+		hwpark.Wait(w.p, seen, until-now)
+		w.parked.Unlock()
+		g.Mu.Lock()
+		now = d.loop.Now()
+	}
+	if _, awaited := g.Lowest(); !awaited {
+		return false
+	}
+	if !w.begun {
+		w.begin(now)
+	}
+	w.wait.Wake(now, false)
+	if seen := g.Observe(); seen != w.seen {
+		w.seen, w.askedAt, w.idleSince = seen, now, 0
+	}
+	if !w.begun { // reached, or failed
+		return false
+	}
+	if w.step = w.wait.Pending(now, d.onLoop.conditions(false)); w.step.Watch || w.step.At <= now {
+		g.Watch.At(0)
+	} else {
+		g.Watch.At(min(w.step.At, now+wordBackstop))
+	}
+	backstop := wordBackstop
+	if w.site.band.Park == plan.Flag {
+		backstop = int64(w.site.band.Backstop)
+	}
+	if ask = now-w.askedAt >= backstop; ask {
+		w.askedAt = now
+	}
+	return ask
+}
+
+// idle reports whether s is known to have no work, and poisons the device if the
+// driver knows of a fault. The right to submit keeps the handle alive; whoever else
+// has it is queueing work, and would be told of a fault.
+func (s *Stream) idle(now int64) bool {
+	select {
+	case <-s.submit:
+	default:
+		return false
+	}
+	defer func() { s.submit <- struct{}{} }()
+	d := s.dev
+	if s.err() != nil {
+		return false
+	}
+	slot, ok := d.enterQuery(now, pollDoubt)
+	if !ok {
+		return false
+	}
+	defer d.gate.leave(slot)
+	idle, err := d.driver.QueryStream(s.handle)
+	return d.checked(err) == nil && idle
+}
