@@ -97,11 +97,7 @@ func checkWritable(path string) error {
 }
 
 func draw(path string, rows []report.Row) error {
-	chart, err := report.Chart(rows)
-	if err != nil {
-		return err
-	}
-	if err := os.WriteFile(path, chart, 0o666); err != nil {
+	if err := os.WriteFile(path, report.Chart(rows), 0o666); err != nil {
 		return errs.New(gpuring.ErrIO, "-svg: %w", err)
 	}
 	return nil

@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -55,14 +56,20 @@ func (o *options) run(ctx context.Context, p *progress, emit func([]report.Row) 
 			}
 		}
 	}
-	defer func() { _ = atOnce(all, (*entrant).retire) }()
+	defer func() {
+		var stopping sync.WaitGroup
+		for _, e := range all {
+			stopping.Go(e.retire)
+		}
+		stopping.Wait()
+	}()
 
 	var failures []error
 	for i, s := range o.scenarios {
 		entrants := slices.DeleteFunc(slices.Clone(all), func(e *entrant) bool { return !e.method.Serves(s) })
 		stage := fmt.Sprintf("[%d/%d] %s", i+1, len(o.scenarios), s.Name)
 		p.stage(stage)
-		if err := atOnce(entrants, func(e *entrant) error { return e.ready(ctx, o) }); err != nil {
+		if err := o.readyAll(ctx, entrants); err != nil {
 			return errors.Join(append(failures, err)...)
 		}
 		for round := range o.rounds {
@@ -90,18 +97,15 @@ func (o *options) run(ctx context.Context, p *progress, emit func([]report.Row) 
 	return errors.Join(failures...)
 }
 
-// atOnce runs fn for all entrants in parallel, and returns the first failure.
-func atOnce(entrants []*entrant, fn func(*entrant) error) error {
+// readyAll readies the entrants in parallel, and returns the first failure.
+func (o *options) readyAll(ctx context.Context, entrants []*entrant) error {
 	failures := make([]error, len(entrants))
 	var running sync.WaitGroup
 	for i, e := range entrants {
-		running.Go(func() { failures[i] = fn(e) })
+		running.Go(func() { failures[i] = e.ready(ctx, o) })
 	}
 	running.Wait()
-	if i := slices.IndexFunc(failures, func(err error) bool { return err != nil }); i >= 0 {
-		return failures[i]
-	}
-	return nil
+	return cmp.Or(failures...)
 }
 
 // ready gives e a child that is fit for a new scenario. Opening a GPU is slow,
@@ -111,22 +115,24 @@ func (e *entrant) ready(ctx context.Context, o *options) (err error) {
 	if e.child != nil && !e.spent {
 		return nil
 	}
-	_ = e.retire()
+	e.retire()
 	if e.child, err = startChild(e.name(), o.cores); err != nil {
 		return err
 	}
 	setup := method.Setup{Method: e.method.Name, Device: o.device, Backend: e.backend, Plan: o.plan, Adopt: o.adopt}
 	opened, err := e.child.ask(ctx, setup, 4*patience) // HIP kernels are compiled here
+	if err != nil {
+		e.child = nil
+	}
 	e.threads, e.spent = opened.Threads, false
 	return err
 }
 
-func (e *entrant) retire() error {
+func (e *entrant) retire() {
 	if e.child != nil {
 		e.child.stop()
 		e.child = nil
 	}
-	return nil
 }
 
 func (e *entrant) take(ctx context.Context, t worker.Turn) error {
@@ -153,11 +159,11 @@ func (o *options) rows(s load.Scenario, entrants []*entrant) []report.Row {
 		if len(e.turns) == 0 {
 			continue
 		}
-		row := report.Row{Scenario: s.Name, Method: e.method.Name, Streams: s.Streams}
+		row := report.NewRow(s, e.method.Name, e.turns, spin)
 		if e.method.Ours() {
 			row.Plan, row.Adopted = o.plan.String(), o.adopt
 		}
-		rows = append(rows, row.Measured(e.turns, spin))
+		rows = append(rows, row)
 	}
 	return rows
 }

@@ -49,7 +49,7 @@ func run(args []string, stdout, stderr io.Writer) (status int) {
 	var err error
 	switch typed.Word(args[0]) {
 	case "doctor":
-		err = errs.New(gpuring.ErrUnsupported, "doctor is not written yet")
+		err = doctor(args[1:], stdout)
 	case "plan":
 		err = printPlan(args[1:], stdout)
 	case "bench":

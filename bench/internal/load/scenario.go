@@ -30,7 +30,7 @@ const (
 // Names lists the scenarios that "all" stands for.
 var Names = []string{
 	"steady-50us", "steady-500us", "steady-5ms", "jitter", "shift", "pipeline",
-	"streams-8", "streams-64", "busy", "long", "idle",
+	"streams-8", "streams-64", "busy", "long", "idle", "fill",
 }
 
 // Kind is a family of scenarios.
@@ -74,6 +74,8 @@ func Parse(text string) (Scenario, error) {
 		s.Kind, s.Length = Long, 2*time.Second
 	case "idle":
 		s.Kind = Idle
+	case "fill":
+		s.Kind, s.Length = Fill, 2*ms
 	default:
 		return s.withNumber(text)
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/gpuring/gpuring/bench/internal/load"
@@ -36,8 +37,9 @@ type Device struct {
 	driver driver.Driver
 	busy   driver.Function // for a rival
 
-	gpu    *gpu.Device // for ours, as is the next
+	gpu    *gpu.Device // for ours, as are the next two
 	kernel *gpu.Kernel
+	filled atomic.Int64 // nanoseconds of filler
 
 	ctx    context.Context // can be cancelled, as a real caller's can
 	cancel context.CancelFunc
@@ -155,11 +157,12 @@ func (d *Device) newStream() (driver.Stream, error) {
 type Counters struct {
 	ByLoop, ByCallers, Wakeups uint64
 	SimCPU                     time.Duration // of the simulated device's own thread
+	Filled                     time.Duration
 }
 
 // Counters reads the totals. It may allocate.
 func (d *Device) Counters() Counters {
-	var c Counters
+	c := Counters{Filled: time.Duration(d.filled.Load())}
 	if sim, ok := d.driver.(*simdriver.Driver); ok {
 		c.SimCPU = sim.CPU()
 	}
@@ -175,6 +178,6 @@ func (d *Device) Counters() Counters {
 func (c Counters) Since(old Counters) Counters {
 	return Counters{
 		ByLoop: c.ByLoop - old.ByLoop, ByCallers: c.ByCallers - old.ByCallers, Wakeups: c.Wakeups - old.Wakeups,
-		SimCPU: c.SimCPU - old.SimCPU,
+		SimCPU: c.SimCPU - old.SimCPU, Filled: c.Filled - old.Filled,
 	}
 }

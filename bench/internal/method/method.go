@@ -11,6 +11,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/bench/internal/load"
+	"github.com/gpuring/gpuring/fill"
 	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/internal/typed"
 )
@@ -24,7 +25,7 @@ type Method struct {
 	NeedsLoop bool
 	Fills     bool // it runs in the fill scenario, and in no other
 
-	ours  func(*Device, []*ourStream) Runner
+	ours  func(*Device, []*ourStream) (Runner, error)
 	rival func(*rawStream) (waiter, error)
 }
 
@@ -32,6 +33,8 @@ type Method struct {
 var All = []Method{
 	{Name: "wait", ours: wait},
 	{Name: "ondone", ours: onDone, NeedsLoop: true},
+	{Name: "fill", ours: filling(fill.Options{}), NeedsLoop: true, Fills: true},
+	{Name: "fill-blind", ours: filling(fill.Options{IgnoreDeadlines: true}), NeedsLoop: true, Fills: true},
 	{Name: Spin, rival: newSpin},
 	{Name: "blocking", rival: newBlocking},
 	{Name: "hostfunc", rival: newHostFunc},

@@ -3,7 +3,7 @@ package method
 import "github.com/gpuring/gpuring/bench/internal/load"
 
 // onDone launches each next kernel from the last one's callback, on the loop.
-func onDone(d *Device, streams []*ourStream) Runner {
+func onDone(d *Device, streams []*ourStream) (Runner, error) {
 	return func(lanes []*load.Lane) error {
 		// The caller is woken once: by the last lane to finish, or a failure.
 		result, running := make(chan error, 1), len(lanes)
@@ -26,7 +26,7 @@ func onDone(d *Device, streams []*ourStream) Runner {
 			return err
 		}
 		return <-result
-	}
+	}, nil
 }
 
 // chain is one stream's run of callbacks. Only the loop touches it.

@@ -22,7 +22,7 @@ func (d *Device) prepareOurs(s load.Scenario) (Runner, error) {
 		d.later(stream.Close)
 		streams[i] = &ourStream{Stream: stream, kernel: d.kernel}
 	}
-	return d.method.ours(d, streams), nil
+	return d.method.ours(d, streams)
 }
 
 func (d *Device) ourStream() (*gpu.Stream, error) {

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/bench/internal/load"
 	"github.com/gpuring/gpuring/bench/internal/method"
 	"github.com/gpuring/gpuring/bench/internal/worker"
 	"github.com/gpuring/gpuring/internal/errs"
@@ -52,9 +53,10 @@ type Row struct {
 
 func (r Row) ours() bool { return r.Backend != method.NoBackend }
 
-// Measured returns r with the figures of its turns, one a round. spin has the
+// NewRow returns the figures of a method's turns, one a round. spin has the
 // turns of that method in the same rounds, or none.
-func (r Row) Measured(turns, spin []worker.Reply) Row {
+func NewRow(s load.Scenario, methodName string, turns, spin []worker.Reply) Row {
+	r := Row{Scenario: s.Name, Method: methodName, Streams: s.Streams}
 	over := func(figure func(round int, t worker.Reply) float64) *float64 {
 		var values []float64
 		for round, t := range turns {
@@ -87,6 +89,9 @@ func (r Row) Measured(turns, spin []worker.Reply) Row {
 		r.LoopShare = over(func(_ int, t worker.Reply) float64 {
 			return float64(t.Counters.ByLoop) / float64(t.Counters.ByLoop+t.Counters.ByCallers)
 		})
+	}
+	if s.Kind == load.Fill {
+		r.FillShare = perSecond(func(t worker.Reply) float64 { return t.Counters.Filled.Seconds() })
 	}
 	if r.Device == "sim" {
 		r.SimCores, r.Note = perSecond(func(t worker.Reply) float64 { return t.Counters.SimCPU.Seconds() }), SimNote
