@@ -123,6 +123,7 @@ func (l *Loop) failTimers(cause error) {
 		if w == nil {
 			w = &Waiter{Fn: entry.Value.fn}
 		}
+		l.Waits[TimerWait].Add(1)
 		l.ready.Settle(w, cause)
 	}
 }

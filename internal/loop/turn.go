@@ -130,6 +130,7 @@ func (l *Loop) next() int64 {
 func (l *Loop) turn(now int64) (ran bool) {
 	defer func() {
 		if cause := recover(); cause != nil {
+			l.due.Store(0) // the rest of this turn is owed, even if it is only to stop
 			l.reportPanic(cause)
 			ran = true
 		}
