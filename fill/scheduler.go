@@ -1,6 +1,7 @@
 package fill
 
 import (
+	"cmp"
 	"sync/atomic"
 	"time"
 
@@ -53,15 +54,9 @@ type scheduler struct {
 	// The slice that is running.
 	current *Task
 	began   int64
-	asked   asked
+	askedAt int64 // when it first called TimeLeft, or 0
 
 	slices, parks uint64 // not yet in the tally
-}
-
-// asked is what a slice has had from TimeLeft.
-type asked struct {
-	first, last int64 // when; 0 if never
-	until       int64 // the end that the last answer gave
 }
 
 // Next implements loop.Filler.
@@ -162,7 +157,7 @@ func (s *scheduler) run(t *Task, filler bool, began int64) (now int64) {
 		t.outcome = t.Err()
 	}
 	s.slices++
-	s.began, s.asked.first = began, 0
+	s.began, s.askedAt = began, 0
 	if s.goroutine.Load() == 0 {
 		s.settleIn()
 	}
@@ -173,7 +168,8 @@ func (s *scheduler) run(t *Task, filler bool, began int64) (now int64) {
 	}
 	now = s.loop.Now()
 	if filler {
-		t.lengths.learn(s.blindFor(now))
+		// What follows a call of TimeLeft is trusted to fit whatever room there is.
+		t.lengths.learn(cmp.Or(s.askedAt, now) - began)
 	} else {
 		s.streak += max(now-began, leastCharge)
 	}
@@ -290,27 +286,9 @@ func (s *scheduler) retire() {
 
 func (s *scheduler) timeLeft() int64 {
 	now := s.loop.Now()
-	until := now
-	if s.woken.head == nil {
-		until = max(now, min(s.loop.Horizon(now), s.began+mostTimeLeft))
+	s.askedAt = cmp.Or(s.askedAt, now)
+	if s.woken.head != nil {
+		return 0
 	}
-	if s.asked.first == 0 {
-		s.asked.first = now
-	}
-	s.asked.last, s.asked.until = now, until
-	return until - now
-}
-
-// blindFor returns how much room the slice that has just ended needed. That is
-// all of it, unless it asked for the time left: then it is the part before it
-// first asked, or the part after it last did if that overran the answer.
-func (s *scheduler) blindFor(now int64) int64 {
-	switch a := &s.asked; {
-	case a.first == 0:
-		return now - s.began
-	case now > a.until:
-		return max(a.first-s.began, now-a.last)
-	default:
-		return a.first - s.began
-	}
+	return max(min(s.loop.Horizon(now), s.began+mostTimeLeft)-now, 0)
 }

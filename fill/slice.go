@@ -4,6 +4,7 @@ import (
 	"iter"
 	"runtime"
 	"runtime/debug"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -91,10 +92,18 @@ type carrier struct {
 	sched *scheduler
 	tasks chan *Task
 	done  chan struct{}
+	free  int // slices of filler in a row that took no time
 }
 
+// After so many slices of filler that take no virtual time, each further one is
+// given some, so that an Advance over endless filler ends soon.
+const (
+	mostFree   = 100
+	freeCharge = 10 * time.Microsecond
+)
+
 func newCarrier(s *scheduler) *carrier {
-	c := &carrier{s, make(chan *Task), make(chan struct{})}
+	c := &carrier{sched: s, tasks: make(chan *Task), done: make(chan struct{})}
 	go func() {
 		runtime.LockOSThread() // for good: the thread ends with the goroutine
 		s.goroutine.Store(gstate.Goroutine())
@@ -124,6 +133,13 @@ func (c *carrier) serve() {
 }
 
 func (c *carrier) enter(t *Task) {
+	l := c.sched.loop
+	began := l.Now()
 	c.tasks <- t
 	<-c.done
+	if t.next.verb != yield || l.Now() != began {
+		c.free = 0
+	} else if c.free++; c.free > mostFree {
+		_ = l.Advance(freeCharge) // fails only on a real loop
+	}
 }

@@ -101,7 +101,8 @@ func (t *Task) Await(op reactor.Op) error {
 		return err
 	}
 	t.next.verb, t.next.op = await, op
-	return t.pause()
+	t.suspend(struct{}{})
+	return t.resumed()
 }
 
 // Yield ends the slice, and the task goes on as filler.
@@ -114,7 +115,8 @@ func (t *Task) Yield() error {
 		return err
 	}
 	t.next.verb = yield
-	return t.pause()
+	t.suspend(struct{}{})
+	return t.resumed()
 }
 
 func (t *Task) maySwitch() error {
@@ -127,8 +129,9 @@ func (t *Task) maySwitch() error {
 	return nil
 }
 
-func (t *Task) pause() error {
-	t.suspend(struct{}{})
+// resumed begins a slice. The switch itself is left to the callers, since the
+// processor mispredicts the return from each frame that was open across it.
+func (t *Task) resumed() error {
 	if t.ignored >= mostIgnored {
 		t.ignored, t.evicted = 0, true // its deferred calls may await too
 		runtime.Goexit()
@@ -153,7 +156,8 @@ func (t *Task) Err() error {
 // 1 ms old. It is 0 if a task whose Op has ended is waiting, or if the caller is
 // not the task.
 //
-// A task that sizes its slices by it is not held back for their length.
+// A task that asks is trusted to heed the answer: it is held back only for the
+// part of its slices that comes before the first call.
 func (t *Task) TimeLeft() time.Duration {
 	if t == nil || t.exec == nil {
 		return 0
