@@ -90,13 +90,16 @@ func BenchmarkFill(b *testing.B) {
 			m.run(min(left, round))
 		}
 	}
+	b.Log("device", methods[0].stream.Device())
 	spinMean, spinMedian := methods[0].lengths()
 	for _, m := range methods[1:] {
 		mean, median := m.lengths()
 		b.ReportMetric(spinMean/mean, m.name+"-of-spin")
 		b.ReportMetric((median-spinMedian)/float64(us), m.name+"-late-p50-us")
+		b.ReportMetric((float64(m.took[b.N*9/10])-spinMedian)/float64(us), m.name+"-late-p90-us")
 		b.ReportMetric(float64(m.worked)/(mean*float64(b.N)), m.name+"-filled")
 	}
+	b.ReportMetric((float64(methods[0].took[b.N*9/10])-spinMedian)/float64(us), "spin-late-p90-us")
 	b.ReportMetric(0, "ns/op")
 }
 

@@ -48,6 +48,7 @@ type demo struct {
 	dev     *gpu.Device
 	out     io.Writer
 	threads map[int]bool
+	sockets []int
 }
 
 func run(out io.Writer, o reactor.Options) (err error) {
@@ -57,7 +58,8 @@ func run(out io.Writer, o reactor.Options) (err error) {
 	if err != nil {
 		return err
 	}
-	defer closeAll(listener, client) // after the reactor, which may still be using them
+	d := &demo{out: out, threads: map[int]bool{}, sockets: []int{listener, client}}
+	defer func() { closeAll(d.sockets...) }() // after the reactor, which may still be using them
 	r, err := reactor.New(o)
 	if err != nil {
 		return err
@@ -71,7 +73,7 @@ func run(out io.Writer, o reactor.Options) (err error) {
 	if err != nil {
 		return err
 	}
-	d := &demo{r, dev, out, map[int]bool{}}
+	d.r, d.dev = r, dev
 	d.say("device %v, backend %s", dev, r.Backend())
 
 	tasks := []func(*fill.Task) error{

@@ -64,7 +64,7 @@ func (d *demo) serve(t *fill.Task, listener int) error {
 	if err != nil {
 		return err
 	}
-	defer closeAll(conn)
+	d.sockets = append(d.sockets, conn)
 	buf, total := make([]byte, 256), 0
 	for {
 		n, err := finish(t, d.r.Read(conn, buf))
