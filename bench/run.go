@@ -21,8 +21,11 @@ import (
 // scenario. The Go runtime starts a few in any program.
 const spareThreads = 3
 
-// patience is how long a child may take beyond the work it was given.
-var patience = 30 * time.Second
+// openPatience allows for HIP kernels, which a child compiles as it opens.
+const openPatience = 2 * time.Minute
+
+// turnPatience is how long a child may take beyond the work it was given.
+var turnPatience = 30 * time.Second
 
 // entrant is a method on a backend, and the child that runs it.
 type entrant struct {
@@ -120,7 +123,7 @@ func (e *entrant) ready(ctx context.Context, o *options) (err error) {
 		return err
 	}
 	setup := method.Setup{Method: e.method.Name, Device: o.device, Backend: e.backend, Plan: o.plan, Adopt: o.adopt}
-	opened, err := e.child.ask(ctx, setup, 4*patience) // HIP kernels are compiled here
+	opened, err := e.child.ask(ctx, setup, openPatience)
 	if err != nil {
 		e.child = nil
 	}
@@ -136,7 +139,7 @@ func (e *entrant) retire() {
 }
 
 func (e *entrant) take(ctx context.Context, t worker.Turn) error {
-	reply, err := e.child.ask(ctx, t, patience+4*(t.Span+2*t.Scenario.Length))
+	reply, err := e.child.ask(ctx, t, turnPatience+4*(t.Span+2*t.Scenario.Length))
 	if err != nil {
 		e.child, e.turns = nil, nil
 		return err

@@ -15,7 +15,7 @@ import (
 // The chart's layout, in pixels. A panel is a plot with its key on the right,
 // where names cannot collide as they would beside points that nearly coincide.
 const (
-	panelWidth = 490
+	panelWidth = 510
 	plotLeft   = 52
 	plotWidth  = 200
 	plotTop    = 34
@@ -201,7 +201,7 @@ func (c *canvas) panel(title string, g group) {
 		c.marker(x(decades(r)), y(height(r)), r, g)
 	}
 
-	const stepsEnd, coresEnd = panelWidth - 50, panelWidth - 6
+	const stepsEnd, coresEnd = panelWidth - 66, panelWidth - 22
 	c.text(stepsEnd, plotTop+10, dim+right, "steps")
 	c.text(coresEnd, plotTop+10, dim+right, "cores")
 	for i, r := range g.rows {
