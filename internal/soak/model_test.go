@@ -21,12 +21,14 @@ type device struct {
 	points []*gpu.Point
 	blocks []bool // by point: a Wait would not return
 	late   int64  // the most by which its plans may be behind the work
+	latest int64  // the same, with no signals
 
 	stoppedAt int64 // its work, by a fault; or host.Never
 	silent    bool  // only a probe finds that
-	lostAt    int64 // when it was given cause to be poisoned; or host.Never
+	lostAt    int64 // when it was poisoned; or host.Never
 	closedAt  int64
-	failQuery bool // the next query fails
+	failQuery bool // queries fail
+	poisoned  bool // by the user
 }
 
 type stream struct {
@@ -76,7 +78,7 @@ func (s *stream) over() int64 { return min(s.closedAt, s.dev.closedAt, s.dev.los
 func (w *world) justify(s *stream, err error) {
 	switch d, code := s.dev, gpuring.CodeOf(err); {
 	case code == gpuring.ErrClosed && min(s.closedAt, d.closedAt) != host.Never:
-	case code == gpuring.ErrDeviceLost && min(d.lostAt, d.stoppedAt) != host.Never:
+	case code == gpuring.ErrDeviceLost && (d.poisoned || d.failQuery || d.stoppedAt != host.Never):
 	default:
 		w.violate("an error with no cause on %v: %v", s.Stream, err)
 	}

@@ -127,7 +127,13 @@ func (w *world) warned(err error) {
 	switch code := gpuring.CodeOf(err); {
 	case code == gpuring.ErrPanic && strings.Contains(err.Error(), deliberate):
 		w.reported++
-	case code != gpuring.ErrDeviceLost && code != gpuring.ErrStalled:
+	case code == gpuring.ErrDeviceLost:
+		for _, d := range w.devices {
+			if errors.Is(d.Err(), gpuring.ErrDeviceLost) {
+				d.lostAt = min(d.lostAt, w.now())
+			}
+		}
+	case code != gpuring.ErrStalled:
 		w.violate("a warning: %v", err)
 	}
 }
@@ -157,7 +163,8 @@ func (w *world) openDevice() *device {
 		if w.tamper {
 			style.late = style.latest
 		}
-		d.late = max(d.late, int64(style.late+3*us)) // the clock's grain, and a turn
+		const grain = 3 * us // of the clock's timers, and a turn
+		d.late, d.latest = max(d.late, int64(style.late+grain)), max(d.latest, int64(style.latest+grain))
 	}
 	w.check(sim.Intercept(d.Device, func(call string) error { return w.intercept(d, call) }))
 	if w.tamper {
@@ -170,7 +177,6 @@ func (w *world) intercept(d *device, call string) error {
 	switch {
 	case d.closedAt != host.Never:
 	case call == "Query" && d.failQuery:
-		d.lostAt = min(d.lostAt, w.now())
 		return errInjected
 	case !w.refuse:
 	case call == "Query" && w.oneIn(3000):
@@ -293,9 +299,6 @@ func (w *world) accepted(s *stream, err error) bool {
 		w.seen[limited]++
 	case err != nil && (!errors.Is(err, errRefused) || errors.Is(err, gpuring.ErrDeviceLost)):
 		w.justify(s, err)
-		if errors.Is(err, gpuring.ErrDeviceLost) {
-			s.dev.lostAt = min(s.dev.lostAt, w.now())
-		}
 	}
 	return err == nil
 }
@@ -402,7 +405,7 @@ func (w *world) harm(d *device) {
 	case 0:
 		w.closeDevice(d)
 	case 1:
-		d.lostAt = min(d.lostAt, w.now())
+		d.poisoned, d.lostAt = true, min(d.lostAt, w.now())
 		d.Poison(errInjected)
 	case 2:
 		d.failQuery = true
@@ -410,6 +413,7 @@ func (w *world) harm(d *device) {
 		if d.stoppedAt != host.Never {
 			return
 		}
+		d.late = d.latest // no more signals come
 		if d.stoppedAt, d.silent = w.now(), w.brisk; d.silent {
 			w.seen[silenced]++
 			w.check(sim.LoseSilently(d.Device))
