@@ -37,7 +37,7 @@ func (s *Stream) room() error {
 	if last-done < uint64(s.dev.options.MaxMarks) {
 		return nil
 	}
-	if ended, err := s.poll(done + 1); ended {
+	if ended, err := (Mark{s, done + 1}).Poll(); ended {
 		return err
 	}
 	return errs.New(gpuring.ErrLimit, "%v has %d unfinished marks, which is the most: wait for one first", s, last-done)
