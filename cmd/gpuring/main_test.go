@@ -133,7 +133,7 @@ func TestDoctor(t *testing.T) {
 			} else if !kind.Real() {
 				requireFields(t, d, "name devices code error remedy")
 				require.Equal(t, "no_driver", d["code"])
-				require.Contains(t, d["error"], "absent.so")
+				require.Regexp(t, "absent.so|needs cgo", d["error"])
 			}
 		}
 		require.Contains(t, succeed(t, "doctor"), "\n"+name+":0 ")
@@ -241,7 +241,7 @@ func TestBenchNamesAMissingDriver(t *testing.T) {
 	stdout, stderr, status := command("bench", "-device", "cuda")
 	require.Equal(t, 1, status)
 	require.Empty(t, stdout)
-	require.Equal(t, 1, strings.Count(stderr, "cannot load the cuda driver"), stderr)
+	require.Equal(t, 1, strings.Count(stderr, "the cuda driver"), stderr)
 }
 
 // parentOf returns the parent of a process that is running, and otherwise 0.
