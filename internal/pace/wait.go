@@ -39,6 +39,7 @@ type Wait struct {
 	asleepAt int64 // the current sleep began; 0 when awake
 	wakeAt   int64 // the predicted sleep ends
 	parkEnd  int64
+	pended   bool // the work was seen pending
 	queried  bool // by the last Wake
 	woke     bool // the last Wake ended the predicted sleep
 	relaxed  bool // auto's last step did not aim to be there before the end
@@ -95,7 +96,7 @@ func (w *Wait) Armed(ok bool) { w.report.Armed, w.means.Bell = ok, ok }
 // Pending returns the next step of a wait whose work is not known to be done.
 func (w *Wait) Pending(now int64, c Conditions) Step {
 	if w.queried {
-		w.seenAt = now
+		w.seenAt, w.pended = now, true
 	}
 	step := w.step(now, c)
 	if step.At > now && !step.Watch {
@@ -143,7 +144,7 @@ func (w *Wait) Done(now int64, e *Estimate) (report plan.Report, end int64) {
 	r := &w.report
 	r.Waited = time.Duration(now - w.began)
 	switch {
-	case r.Queries <= 1 && r.Slept == 0 && r.Parks == 0:
+	case !w.pended:
 		r.Outcome = plan.Immediate
 	case w.woke:
 		r.Outcome = plan.Late
