@@ -1,0 +1,31 @@
+package typed
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+func TestWord(t *testing.T) {
+	for want, texts := range map[string][]string{
+		"iouring": {
+			"io-uring", "IO_URING", " io uring\r\n", `"io-uring"`, "“io–uring”", "io\u2011uring", "\ufeffio\u200b-\u00a0uring",
+			"ｉｏ－ｕｒｉｎｇ", "ＩＯ＿ＵＲＩＮＧ", "İO-URİNG", "io\xffuring",
+		},
+		"steady500us": {"steady-500us", "Steady 500µs", "steady-500μs", "steady-５００us", "STEADY-500\u039cS"},
+		"":            {"", " \t\n", "''"},
+		"épöll":       {"ÉPÖLL"}, // other letters stay, so that an unknown name is not taken for a known one
+	} {
+		for _, text := range texts {
+			require.Equal(t, want, Word(text), "%q", text)
+		}
+	}
+}
+
+func TestAWordIsItsOwnWord(t *testing.T) {
+	for r := range rune(0x20000) {
+		if word := Word(string(r)); Word(word) != word {
+			t.Errorf("%U gives %q, which gives %q", r, word, Word(word))
+		}
+	}
+}
