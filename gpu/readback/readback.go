@@ -101,14 +101,14 @@ func New[T Number](dev *gpu.Device, n int) (*Readback[T], error) {
 	if err != nil {
 		return nil, err
 	}
-	staging, err := dev.AllocHost(n * size)
-	if err != nil {
-		return nil, errors.Join(err, buffer.Free())
+	r := &Readback[T]{dev: dev, buffer: buffer, turn: make(chan struct{}, 1)}
+	for range 2 { // with a spare, moving on from a stalled stream allocates nothing
+		if _, err := r.addStage(); err != nil {
+			return nil, errors.Join(err, r.free())
+		}
 	}
-	return &Readback[T]{
-		dev: dev, buffer: buffer, turn: make(chan struct{}, 1),
-		stages: []*stage{{Buffer: staging}}, values: make([]T, n),
-	}, nil
+	r.values = make([]T, n)
+	return r, nil
 }
 
 // Buffer returns the device memory, for kernels to write. Close frees it.
@@ -197,7 +197,7 @@ func refuseCapture(drv driver.Driver, s driver.Stream) error {
 }
 
 // stageFor returns staging that no earlier copy can write after one that is
-// queued on s now. So there is at most one for each stream that was given up on.
+// queued on s now. So it adds at most one for each stream that was given up on.
 func (r *Readback[T]) stageFor(s *gpu.Stream) (*stage, error) {
 	for _, t := range r.stages {
 		if t.stream == nil || t.stream == s {
@@ -209,6 +209,10 @@ func (r *Readback[T]) stageFor(s *gpu.Stream) (*stage, error) {
 			return t, nil
 		}
 	}
+	return r.addStage()
+}
+
+func (r *Readback[T]) addStage() (*stage, error) {
 	staging, err := r.dev.AllocHost(r.buffer.Len())
 	if err != nil {
 		return nil, err
@@ -354,6 +358,10 @@ func (r *Readback[T]) Close(ctx context.Context) error {
 		return errs.New(gpuring.ErrDoNotReuse, "a copy may still run, so the readback's memory is kept: %w", err)
 	}
 	defer func() { <-r.turn }()
+	return r.free()
+}
+
+func (r *Readback[T]) free() error {
 	err := r.buffer.Free()
 	for _, t := range r.stages {
 		err = errors.Join(err, t.Free())
