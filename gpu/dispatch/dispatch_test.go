@@ -189,9 +189,12 @@ func TestEveryReplayHasItsOwnCompletion(t *testing.T) {
 		sub.Policy = dispatch.Replay
 		b.capture(sub)
 		b.run(sub)
+		gate, word := b.Words(1) // now, since allocating may wait for a running gate
+		openSecond := func() { word[0].Store(1) }
+		defer openSecond()
 		openFirst := b.Gate(b.s)
 		first := b.submit(sub)
-		openSecond := b.Gate(b.s)
+		require.NoError(t, b.s.Launch(b.Kernel(kernels.Gate), gpu.Shape{}, gate.Addr(), uint64(rig.Patience)))
 		second := b.submit(sub)
 		pending := func(r dispatch.Result) bool { done, _ := r.Mark.Poll(); return !done }
 		require.True(t, pending(first))

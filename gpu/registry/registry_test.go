@@ -393,7 +393,7 @@ func (s *server) serve(request int) {
 }
 
 func TestLoadMovesOffAPoisonedDeviceWithOneAnswerEach(t *testing.T) {
-	const before, held, racing = 40, 60, 200
+	const before, held, racing = 40, 60, 160 // those that move fit within one stream's marks
 	const requests = before + held + racing
 	rig.Each(t, func(t *testing.T, kind rig.Kind) {
 		if kind.Real() {
