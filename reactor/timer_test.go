@@ -55,7 +55,9 @@ func TestTimersOfOneTimeRunAsTheyWereSet(t *testing.T) {
 			require.NoError(t, op.OnDone(func(err error) { order = append(order, i); in <- err }))
 		}
 		release()
-		s.until(func() bool { return len(in) == 600 })
+		for range 600 {
+			require.NoError(t, s.next(in))
+		}
 		require.True(t, slices.IsSorted(order))
 	})
 }

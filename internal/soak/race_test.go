@@ -35,11 +35,16 @@ type arena struct {
 	dev     *gpu.Device
 	streams []*gpu.Stream
 	holds   bool
+	prompt  bool // the racers only launch and Sync
 	ending  atomic.Bool
 	score   *score
 }
 
-type score struct{ races, done, cancelled, ended, byLoop, byCallers atomic.Int64 }
+type score struct {
+	races, done, cancelled, ended, byLoop, byCallers atomic.Int64
+
+	slow atomic.Int64 // races that the watchdog may have ended, for want of a wake-up
+}
 
 func newArena(t *testing.T, round int, score *score) *arena {
 	// The lengths have no common factor, so every combination comes up.
@@ -67,14 +72,23 @@ func (a *arena) run(races int, seed uint64, midway func()) {
 	var group sync.WaitGroup
 	for i := range racers {
 		group.Go(func() {
-			r := &racer{arena: a, rand: rand.New(rand.NewPCG(seed, uint64(i))), results: make(chan error, 8)}
+			r := &racer{arena: a, rand: rand.New(rand.NewPCG(seed, uint64(i))), results: make(chan struct{}, 8)}
 			r.stuck = time.AfterFunc(hang, func() { panic("no progress: a race never ended in " + a.name) })
 			defer r.stuck.Stop()
 			for n := left.Add(-1); n >= 0 && !a.t.Failed(); n = left.Add(-1) {
 				if n == racers {
 					midway()
 				}
-				r.race()
+				r.stuck.Reset(hang)
+				began := time.Now()
+				if a.prompt {
+					r.step(a.streams[i%len(a.streams)])
+				} else {
+					r.race()
+				}
+				if a.score.races.Add(1); time.Since(began) >= time.Second {
+					a.score.slow.Add(1)
+				}
 			}
 		})
 	}
@@ -115,7 +129,7 @@ func (a *arena) close() {
 type racer struct {
 	*arena
 	rand    *rand.Rand
-	results chan error
+	results chan struct{}
 	stuck   *time.Timer
 }
 
@@ -130,7 +144,6 @@ type work struct {
 // for it. Cancelled work is left running, so the next race reuses waiters, lanes
 // and events while its signals are still to come.
 func (r *racer) race() {
-	r.stuck.Reset(hang)
 	s := r.streams[r.rand.IntN(len(r.streams))]
 	w, release, err := r.queue(s)
 	if err != nil {
@@ -154,7 +167,7 @@ func (r *racer) race() {
 		for _, move := range moves {
 			move()
 		}
-		r.results <- nil
+		r.results <- struct{}{}
 	}()
 	owed := 1
 	for range 1 + r.rand.IntN(3) {
@@ -165,7 +178,27 @@ func (r *racer) race() {
 	for range owed {
 		<-r.results
 	}
-	r.score.races.Add(1)
+}
+
+// step is an engine's step. Callers that come straight back are lent the seat,
+// and now and then one is cancelled, or stays away with it.
+func (r *racer) step(s *gpu.Stream) {
+	ctx := context.Background()
+	switch r.rand.IntN(100) {
+	case 0:
+		time.Sleep(time.Duration(r.rand.Int64N(int64(ms))))
+	case 1, 2, 3:
+		var cancel func()
+		ctx, cancel = context.WithCancel(ctx)
+		go cancel()
+	}
+	length := time.Duration(r.rand.Int64N(int64(ms)))
+	w := &work{notUntil: time.Now().Add(length)}
+	err := sim.Work(s, length)
+	if err == nil {
+		err = s.Sync(ctx)
+	}
+	r.judge(w, ctx.Err() != nil, err)
 }
 
 func (r *racer) queue(s *gpu.Stream) (w *work, release func(), err error) {
@@ -203,7 +236,7 @@ func (r *racer) await(ctx context.Context, w *work) (owed bool) {
 			r.t.Errorf("a release hook got %v in %s", err, r.name)
 		}
 		r.judge(w, form < 6 && ctx.Err() != nil, err)
-		r.results <- nil
+		r.results <- struct{}{}
 	}
 	var err error
 	switch form {
@@ -250,8 +283,8 @@ func (a *arena) judge(w *work, interrupted bool, err error) {
 }
 
 func (s *score) report(t *testing.T) {
-	t.Logf("%d races: %d results done, %d cancelled, %d closed or lost; %d waits served by the loop, %d by callers",
-		s.races.Load(), s.done.Load(), s.cancelled.Load(), s.ended.Load(), s.byLoop.Load(), s.byCallers.Load())
+	t.Logf("%d races: %d results done, %d cancelled, %d closed or lost; %d waits served by the loop, %d by callers; %d races took a second",
+		s.races.Load(), s.done.Load(), s.cancelled.Load(), s.ended.Load(), s.byLoop.Load(), s.byCallers.Load(), s.slow.Load())
 	require.Positive(t, min(s.done.Load(), s.cancelled.Load(), s.byLoop.Load(), s.byCallers.Load()), "the races were one-sided")
 }
 
@@ -270,6 +303,19 @@ func TestRaces(t *testing.T) {
 	score.report(t)
 	require.Positive(t, score.ended.Load(), "no race met a Close or a fault")
 	requireFlat(t, warm, liveHeap())
+}
+
+func TestRacesOfPromptCallers(t *testing.T) {
+	var score score
+	for round := 0; round < 3 || score.races.Load() < int64(*races/10) && !t.Failed(); round++ {
+		a := newArena(t, round, &score)
+		for a.prompt = true; len(a.streams) < racers; {
+			a.streams = append(a.streams, must(a.dev.NewStream()))
+		}
+		a.run(1000, uint64(round), func() { a.end(round) })
+		a.close()
+	}
+	score.report(t)
 }
 
 func TestRacesOfOneLongLifeKeepMemoryFlat(t *testing.T) {

@@ -453,6 +453,7 @@ func (w *world) end() {
 		w.closing = true
 		for _, d := range w.devices {
 			d.closedAt = min(d.closedAt, w.now())
+			w.check(sim.Intercept(d.Device, nil)) // the release runs beside the last callbacks
 		}
 		w.check(w.reactor.Close(context.Background()))
 	}
