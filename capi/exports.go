@@ -1,0 +1,331 @@
+//go:build cgo
+
+// Command capi is libgpuring, the C library. gpuring.h is its interface, and
+// capi.mk builds it.
+//
+// entry.c holds the public functions, and each calls its namesake in this file,
+// on the caller's own thread. Only this file knows C's types.
+package main
+
+/*
+#cgo CFLAGS: -O2 -std=gnu11
+#include "process.h"
+
+extern char **environ;
+*/
+import "C"
+
+import (
+	"os"
+	"strings"
+	"time"
+	"unicode/utf8"
+	"unsafe"
+
+	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/gpu"
+	"github.com/gpuring/gpuring/gpu/sim"
+	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/reactor"
+)
+
+func main() {}
+
+// guard runs the body of a call, and turns its error or panic into a code and
+// the thread's message.
+func guard(body func() error) C.int {
+	err := contain(body)
+	if err == nil {
+		return C.GPURING_OK
+	}
+	text := message(err)
+	return C.gr_fail(C.int(gpuring.CodeOf(err)), (*C.char)(unsafe.Pointer(unsafe.StringData(text))), C.size_t(len(text)))
+}
+
+// on is guard for a call on what a handle names.
+func on[T object](handle C.uint64_t, body func(T) error) C.int {
+	return guard(func() error {
+		o, err := find[T](uint64(handle))
+		if err != nil {
+			return err
+		}
+		return body(o)
+	})
+}
+
+// fill stores what get returns in out, and calls get only if there is an out.
+func fill[T ~uint64 | ~uintptr](out *T, get func() (uint64, error)) error {
+	if out == nil {
+		return errNoResult
+	}
+	value, err := get()
+	*out = T(value)
+	return err
+}
+
+var errNoResult = errs.New(gpuring.ErrInvalid, "the pointer for the result is NULL")
+
+//export grOpen
+func grOpen(o *C.gpuring_options, out *C.gpuring_device) C.int {
+	return guard(func() error {
+		if unknown := o.flags &^ (C.GPURING_STRICT | C.GPURING_QUIET); unknown != 0 {
+			return errs.New(gpuring.ErrUnsupported, "this library is too old to know the flags %#x", uint32(unknown))
+		}
+		return fill(out, func() (uint64, error) {
+			followEnvironment()
+			return open(settings{
+				driver: C.GoString(o.driver), backend: C.GoString(o.backend), plan: C.GoString(o.plan), ordinal: int(o.ordinal),
+				strict: o.flags&C.GPURING_STRICT != 0, quiet: o.flags&C.GPURING_QUIET != 0,
+				options: gpu.Options{
+					Seats: int(o.seats), EngineStreams: int(o.engine_streams), MaxMarks: int(o.max_marks),
+					StallAfter: time.Duration(o.stall_after_ns), StallLimit: time.Duration(o.stall_limit_ns),
+				},
+			})
+		})
+	})
+}
+
+// followEnvironment brings Go's copy of the variables that we read up to date. That
+// copy dates from the process's start, and hosts set these in their own code.
+func followEnvironment() {
+	ours := func(entry string) bool {
+		return strings.HasPrefix(entry, "GPURING_") || strings.HasPrefix(entry, "CUDA_") || strings.HasPrefix(entry, "GPU_")
+	}
+	current := map[string]string{}
+	for p := C.environ; p != nil && *p != nil; p = (**C.char)(unsafe.Add(unsafe.Pointer(p), unsafe.Sizeof(*p))) {
+		if name, value, _ := strings.Cut(C.GoString(*p), "="); ours(name) {
+			current[name] = value
+		}
+	}
+	// These also reach C's environment, where they change nothing.
+	for _, entry := range os.Environ() {
+		if name, _, _ := strings.Cut(entry, "="); ours(name) {
+			if _, set := current[name]; !set {
+				_ = os.Unsetenv(name)
+			}
+		}
+	}
+	for name, value := range current {
+		if os.Getenv(name) != value {
+			_ = os.Setenv(name, value)
+		}
+	}
+}
+
+func hookExit() { C.gr_close_at_exit() }
+
+//export grExit
+func grExit() { guard(closeAtExit) }
+
+//export grClose
+func grClose(h C.gpuring_device) C.int { return on(h, (*device).close) }
+
+//export grPoison
+func grPoison(h C.gpuring_device, cause *C.char) C.int {
+	return on(h, func(d *device) error {
+		d.poison(C.GoString(cause))
+		return nil
+	})
+}
+
+//export grHealth
+func grHealth(h C.gpuring_device) C.int {
+	return on(h, func(d *device) error { return d.Health().Err })
+}
+
+// setText copies as many whole characters as fit into a zeroed array.
+func setText(to []C.char, text string) {
+	n := min(len(text), len(to)-1)
+	for n > 0 && n < len(text) && !utf8.RuneStart(text[n]) {
+		n--
+	}
+	for i := range n {
+		to[i] = C.char(text[i])
+	}
+}
+
+//export grInfo
+func grInfo(h C.gpuring_device, out *C.gpuring_info) C.int {
+	return on(h, func(d *device) error {
+		info := d.Info()
+		out.ordinal, out.hardware_queues, out.max_marks = C.int32_t(info.Ordinal), C.int32_t(info.Queues), C.int32_t(d.maxMarks)
+		setText(out.driver[:], info.Driver)
+		setText(out.driver_version[:], info.Version)
+		setText(out.backend[:], d.Reactor().Backend())
+		setText(out.name[:], info.Name)
+		setText(out.id[:], info.ID)
+		if why := d.Reactor().Fallback(); why != nil {
+			setText(out.fallback[:], why.Error())
+		}
+		return nil
+	})
+}
+
+func setHistogram(to *C.gpuring_histogram, h *reactor.Histogram) {
+	*(*[C.GPURING_BUCKETS]uint64)(unsafe.Pointer(&to.counts)) = h.Counts // compiles only while the lengths agree
+	to.sum_ns = C.uint64_t(h.Sum)
+}
+
+//export grStats
+func grStats(h C.gpuring_device, out *C.gpuring_stats) C.int {
+	return on(h, func(d *device) error {
+		s, r := d.Stats(), d.Reactor().Stats()
+		if s.Lost {
+			out.lost = 1
+		}
+		out.streams = C.uint64_t(s.Streams)
+		out.pending_marks = C.uint64_t(s.PendingMarks)
+		out.pending_waits = C.uint64_t(s.PendingWaits)
+		out.oldest_wait_ns = C.uint64_t(s.OldestWait)
+		out.served_by_callers = C.uint64_t(s.ServedByCallers)
+		out.served_by_loop = C.uint64_t(s.ServedByLoop)
+		out.cancelled = C.uint64_t(s.Cancelled)
+		out.failed = C.uint64_t(s.Failed)
+		out.stalls = C.uint64_t(s.Stalls)
+		out.wakeups = C.uint64_t(s.Wakeups + r.Wakeups)
+		out.caller_asleep_ns = C.uint64_t(s.Asleep)
+		out.loop_asleep_ns = C.uint64_t(r.Asleep)
+		out.loop_spinning_ns = C.uint64_t(r.Spinning)
+		setHistogram(&out.wait_time, &s.WaitTime)
+		setHistogram(&out.loop_lag, &r.Lag)
+		return nil
+	})
+}
+
+//export grPoint
+func grPoint(h C.gpuring_device, name, plan *C.char, out *C.gpuring_point) C.int {
+	return on(h, func(d *device) error {
+		if name == nil {
+			return errs.New(gpuring.ErrInvalid, "the point's name is NULL")
+		}
+		return fill(out, func() (uint64, error) { return d.point(C.GoString(name), C.GoString(plan)) })
+	})
+}
+
+//export grAdopt
+func grAdopt(h C.gpuring_device, raw C.uintptr_t, out *C.gpuring_stream) C.int {
+	return on(h, func(d *device) error {
+		return fill(out, func() (uint64, error) { return d.keep(d.Adopt(uintptr(raw))) })
+	})
+}
+
+//export grStreamNew
+func grStreamNew(h C.gpuring_device, out *C.gpuring_stream) C.int {
+	return on(h, func(d *device) error {
+		return fill(out, func() (uint64, error) { return d.keep(d.NewStream()) })
+	})
+}
+
+//export grStreamNative
+func grStreamNative(h C.gpuring_stream, out *C.uintptr_t) C.int {
+	return on(h, func(s *stream) error {
+		return fill(out, func() (uint64, error) { return uint64(s.Handle()), nil })
+	})
+}
+
+//export grStreamCancel
+func grStreamCancel(h C.gpuring_stream) C.int {
+	return on(h, func(s *stream) error {
+		s.callers.cancel()
+		return nil
+	})
+}
+
+//export grStreamClose
+func grStreamClose(h C.gpuring_stream) C.int { return on(h, (*stream).close) }
+
+//export grSync
+func grSync(h C.gpuring_stream, point C.gpuring_point, rows, timeout C.int64_t, out *C.gpuring_mark) C.int {
+	return on(h, func(s *stream) error {
+		return s.sync(uint64(point), int(rows), time.Duration(timeout), (*mark)(unsafe.Pointer(out)))
+	})
+}
+
+//export grRecord
+func grRecord(h C.gpuring_stream, point C.gpuring_point, rows C.int64_t, out *C.gpuring_mark) C.int {
+	return on(h, func(s *stream) error {
+		if out == nil {
+			return errNoResult
+		}
+		_, err := s.record(uint64(point), int(rows), (*mark)(unsafe.Pointer(out)))
+		return err
+	})
+}
+
+//export grWait
+func grWait(m C.gpuring_mark, timeout C.int64_t) C.int {
+	return on(m.stream, func(s *stream) error { return s.wait(uint64(m.sequence), time.Duration(timeout)) })
+}
+
+//export grPoll
+func grPoll(m C.gpuring_mark, ended *C.int) C.int {
+	return on(m.stream, func(s *stream) error {
+		if ended == nil {
+			return errNoResult
+		}
+		op, err := s.op(uint64(m.sequence))
+		if err != nil {
+			return err
+		}
+		done, err := reactor.Op(op).Poll()
+		if done {
+			*ended = 1
+		}
+		return err
+	})
+}
+
+//export grQueueNew
+func grQueueNew(capacity C.uint32_t, out *C.gpuring_queue, fd *C.int) C.int {
+	return guard(func() error {
+		switch {
+		case out == nil || fd == nil:
+			return errNoResult
+		case capacity > C.GPURING_MAX_CAPACITY:
+			return errs.New(gpuring.ErrInvalid, "a queue's capacity is %d, and the most is %d", capacity, C.GPURING_MAX_CAPACITY)
+		case capacity == 0:
+			capacity = C.GPURING_DEFAULT_CAPACITY
+		}
+		q, err := newQueue(int(capacity))
+		if err == nil {
+			*out, *fd = C.gpuring_queue(q.handle), C.int(q.waker.FD())
+		}
+		return err
+	})
+}
+
+//export grWatch
+func grWatch(h C.gpuring_queue, m C.gpuring_mark, token C.uint64_t) C.int {
+	return on(h, func(q *queue) error { return q.watch(mark{uint64(m.stream), uint64(m.sequence)}, uint64(token)) })
+}
+
+//export grCancel
+func grCancel(h C.gpuring_queue, token C.uint64_t) C.int {
+	return on(h, func(q *queue) error { return q.cancel(uint64(token)) })
+}
+
+//export grDrain
+func grDrain(h C.gpuring_queue, out *C.gpuring_completion, room C.size_t, count *C.size_t) C.int {
+	return on(h, func(q *queue) error {
+		if room == 0 || out == nil {
+			return errs.New(gpuring.ErrInvalid, "there is no room for a completion")
+		}
+		return fill(count, func() (uint64, error) {
+			n, err := q.drain(unsafe.Slice((*completion)(unsafe.Pointer(out)), min(room, C.GPURING_MAX_CAPACITY)))
+			return uint64(n), err
+		})
+	})
+}
+
+//export grQueueClose
+func grQueueClose(h C.gpuring_queue) C.int { return on(h, (*queue).close) }
+
+//export grSimWork
+func grSimWork(h C.gpuring_stream, duration C.int64_t) C.int {
+	return on(h, func(s *stream) error { return sim.Work(s.Stream, time.Duration(duration)) })
+}
+
+//export grSimFault
+func grSimFault(h C.gpuring_device) C.int {
+	return on(h, func(d *device) error { return sim.Fault(d.Device) })
+}

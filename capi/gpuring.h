@@ -1,0 +1,294 @@
+/* gpuring: wait for GPU streams at the speed of spinning and the CPU of sleeping.
+ *
+ * Any thread may call anything here, but no signal handler and no vendor host
+ * callback. A call that returns int gives GPURING_OK or a code, and
+ * gpuring_last_error() then has the details. Besides the codes it names, each
+ * can fail with
+ *   GPURING_ERR_BAD_HANDLE  a handle is 0, closed, or of another kind
+ *   GPURING_ERR_INVALID     a required pointer is NULL, or a value is out of range
+ *   GPURING_ERR_FORKED      the process is a fork of one that had loaded the library
+ *
+ * Within one GPURING_ABI_MAJOR, functions, codes and flags are only added, and
+ * structs that begin with `size` only grow at their ends.
+ */
+#ifndef GPURING_H
+#define GPURING_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define GPURING_ABI_MAJOR 1
+#define GPURING_ABI_MINOR 0
+
+/* The codes have the same numbers in Go and Python. */
+enum {
+  GPURING_OK = 0,
+  GPURING_ERR_INTERNAL = 1,        /* a failure that has no better code */
+  GPURING_ERR_INVALID = 2,         /* a bad argument */
+  GPURING_ERR_PLAN = 3,            /* plan text that does not parse */
+  GPURING_ERR_CLOSED = 4,          /* the reactor, device or stream is closed */
+  GPURING_ERR_CANCELLED = 5,       /* the wait was cancelled; the work may still run */
+  GPURING_ERR_TIMEOUT = 6,         /* the wait's deadline passed; the work may still run */
+  GPURING_ERR_LIMIT = 7,           /* a stated limit is reached; nothing was accepted */
+  GPURING_ERR_UNSUPPORTED = 8,     /* this build, kernel or device cannot do it */
+  GPURING_ERR_NO_LOOP = 9,         /* the call needs a loop, and the naive backend has none */
+  GPURING_ERR_BACKEND = 10,        /* the backend that was asked for cannot start */
+  GPURING_ERR_FALLBACK = 11,       /* warning: something else runs than was asked for */
+  GPURING_ERR_NO_DRIVER = 12,      /* the vendor's library cannot be loaded */
+  GPURING_ERR_NO_DEVICE = 13,      /* the driver has no such device */
+  GPURING_ERR_DRIVER = 14,         /* a driver call failed */
+  GPURING_ERR_DEVICE_LOST = 15,    /* the device is poisoned, for good */
+  GPURING_ERR_STALLED = 16,        /* a stream has made no progress for the stall time */
+  GPURING_ERR_STUCK = 17,          /* a driver call does not return */
+  GPURING_ERR_CAPTURING = 18,      /* the stream is capturing a graph */
+  GPURING_ERR_FOREIGN_STREAM = 19, /* the stream belongs to a context or thread that cannot be served */
+  GPURING_ERR_SELF_WAIT = 20,      /* a blocking call was made on the loop that would have to end it */
+  GPURING_ERR_PANIC = 21,          /* a callback or task panicked or called runtime.Goexit */
+  GPURING_ERR_DO_NOT_REUSE = 22,   /* the GPU may still touch the memory */
+  GPURING_ERR_DEADLOCKED = 23,     /* tasks await each other in a cycle */
+  GPURING_ERR_IO = 24,             /* a system call failed */
+  GPURING_ERR_BAD_HANDLE = 25,     /* a null or stale handle in the C API */
+  GPURING_ERR_FORKED = 26,         /* a call in a forked child */
+  GPURING_ERR_ABANDONED = 27,      /* the readback was abandoned */
+  GPURING_ERR_REFUSED = 28,        /* a submission was refused before anything was queued */
+  GPURING_ERR_NOT_SUBMITTED = 29,  /* the driver refused a submission's first command */
+  GPURING_ERR_INDETERMINATE = 30,  /* part of a submission may be running */
+  GPURING_ERR_SUBMITTED = 31,      /* a submission failed after all of it was queued */
+  GPURING_ERR_NO_ENTRY = 32,       /* the registry has no such entry */
+  GPURING_ERR_NO_CAPABILITY = 33,  /* the entry lacks a capability */
+  GPURING_ERR_DRIVER_CHANGED = 34  /* the entry now has another kind of driver */
+};
+
+/* Handles are checked, and never reused. 0 is no handle. */
+typedef uint64_t gpuring_device;
+typedef uint64_t gpuring_stream;
+typedef uint64_t gpuring_point;
+typedef uint64_t gpuring_queue;
+
+/* The work queued on a stream up to some moment. Copy it freely: it has no
+ * release call, and lasts as long as its stream's handle. */
+typedef struct gpuring_mark {
+  gpuring_stream stream;
+  uint64_t sequence; /* opaque */
+} gpuring_mark;
+
+/* A timeout that never passes. So is any other negative one. */
+#define GPURING_FOREVER INT64_C(-1)
+
+/* Initialises a struct that begins with `size`:
+ *   gpuring_options options = GPURING_INIT(gpuring_options); */
+#ifdef __cplusplus
+#define GPURING_INIT(type) ([] { type value = type(); value.size = sizeof value; return value; }())
+#else
+#define GPURING_INIT(type) {.size = sizeof(type)}
+#endif
+
+/* ---- The library. These three also work in a forked child. ---- */
+
+/* The loaded library's GPURING_ABI_MAJOR << 16 | GPURING_ABI_MINOR. */
+uint32_t gpuring_abi_version(void);
+
+/* A code's stable name, such as "device_lost", or "unknown". */
+const char *gpuring_code_name(int code);
+
+/* The message of this thread's last failed call, or "". It is UTF-8, and valid
+ * until the thread's next failed call. */
+const char *gpuring_last_error(void);
+
+/* ---- Devices ---- */
+
+enum {
+  GPURING_STRICT = 1, /* fail instead of falling back to another backend */
+  GPURING_QUIET = 2   /* write no warnings to standard error */
+};
+
+/* 0 or NULL is the default of every field, and the best general setting. */
+typedef struct gpuring_options {
+  uint32_t size;
+  uint32_t flags;
+  const char *driver;     /* "cuda", "hip", "sim", or "auto": the first real one */
+  const char *backend;    /* "io-uring", "epoll" or "naive" */
+  const char *plan;       /* plan text; the default is "auto" */
+  int32_t ordinal;        /* the vendor's device number */
+  int32_t seats;          /* callers that may wait on their own threads at once; negative: none */
+  int32_t engine_streams; /* streams that the process uses on this device, if known */
+  int32_t max_marks;      /* unfinished marks per stream */
+  int64_t stall_after_ns; /* no progress for so long is bad health; the default is 10 s */
+  int64_t stall_limit_ns; /* no progress for so long poisons the device; the default is never */
+} gpuring_options;
+
+/* Opens a device, with a loop thread of its own. options may be NULL. Fails with
+ * NO_DRIVER, NO_DEVICE, PLAN or BACKEND, and with UNSUPPORTED for an option that
+ * this library is too old to know. */
+int gpuring_open(const gpuring_options *options, gpuring_device *device);
+
+/* Ends the device's waits with CLOSED, and its handle with those of its streams
+ * and points. It does not wait for the GPU. TIMEOUT means that a driver call has
+ * not returned in 10 s: the handles are gone, and the release goes on. */
+int gpuring_close(gpuring_device device);
+
+/* Gives the device up, for a failure that only the caller knows of, such as a
+ * dead peer. Every wait ends with DEVICE_LOST and the cause, which may be NULL. */
+int gpuring_poison(gpuring_device device, const char *cause);
+
+/* GPURING_OK, or else DEVICE_LOST, CLOSED, STUCK or STALLED. The last two clear
+ * by themselves. It makes no driver call and never blocks. */
+int gpuring_health(gpuring_device device);
+
+/* Each text ends in NUL, and is cut to fit. */
+typedef struct gpuring_info {
+  uint32_t size;
+  int32_t ordinal;
+  int32_t hardware_queues;
+  int32_t max_marks;
+  char driver[16];
+  char driver_version[32];
+  char backend[16]; /* the one that runs */
+  char name[128];
+  char id[64];        /* the same for one physical device in every process */
+  char fallback[512]; /* why another backend runs than was asked for, or "" */
+} gpuring_info;
+
+/* The caller sets info->size, and gets back in it how many bytes were filled. */
+int gpuring_get_info(gpuring_device device, gpuring_info *info);
+
+#define GPURING_BUCKETS 26
+
+/* counts[i] is of the durations above 2^(i-1) us, up to 2^i us. The first bucket
+ * has no lower bound, and the last no upper one. */
+typedef struct gpuring_histogram {
+  uint64_t counts[GPURING_BUCKETS];
+  uint64_t sum_ns;
+} gpuring_histogram;
+
+typedef struct gpuring_stats {
+  uint32_t size;
+  uint32_t lost; /* 1 once the device is poisoned */
+  uint64_t streams;
+  uint64_t pending_marks;
+  uint64_t pending_waits;
+  uint64_t oldest_wait_ns;
+  /* The rest only grow. */
+  uint64_t served_by_callers; /* waits that ended done, on their own threads */
+  uint64_t served_by_loop;    /* the same, on the loop */
+  uint64_t cancelled;         /* or timed out */
+  uint64_t failed;
+  uint64_t stalls;
+  uint64_t wakeups;          /* of the loop and the callers */
+  uint64_t caller_asleep_ns;
+  uint64_t loop_asleep_ns;
+  uint64_t loop_spinning_ns;
+  gpuring_histogram wait_time;
+  gpuring_histogram loop_lag;
+} gpuring_stats;
+
+/* Fills stats as gpuring_get_info fills info. It makes no driver call. */
+int gpuring_get_stats(gpuring_device device, gpuring_stats *stats);
+
+/* Gives the point of that name: a place in the program whose waits take a
+ * similar time. plan may be NULL for the device's. The same name and plan give
+ * the same handle. Fails with PLAN, and with LIMIT past 4,096 points on a device
+ * or 256 bytes of name. */
+int gpuring_get_point(gpuring_device device, const char *name, const char *plan, gpuring_point *point);
+
+/* ---- Streams ---- */
+
+/* Serves a cudaStream_t, CUstream or hipStream_t, which must be alive whenever
+ * it is marked, and at gpuring_stream_close. NULL is the default stream. Fails
+ * with FOREIGN_STREAM for the per-thread stream and for a stream of another
+ * device or context, and with LIMIT past 4,096 streams on a device. */
+int gpuring_adopt(gpuring_device device, void *native, gpuring_stream *stream);
+
+/* Makes a stream that does not synchronise with the default one. Fails with
+ * LIMIT as gpuring_adopt does, or with DRIVER. */
+int gpuring_stream_new(gpuring_device device, gpuring_stream *stream);
+
+/* Gives the vendor's handle, to queue work on. */
+int gpuring_stream_native(gpuring_stream stream, void **native);
+
+/* Ends with CANCELLED each gpuring_sync and gpuring_wait that is now blocked on
+ * the stream. Their work goes on, and later calls are not affected. */
+int gpuring_stream_cancel(gpuring_stream stream);
+
+/* Ends the stream's waits with CLOSED, and its handle. It destroys the stream
+ * unless that was adopted. Queued work still runs. */
+int gpuring_stream_close(gpuring_stream stream);
+
+/* ---- Waiting ----
+ *
+ * A wait's result is GPURING_OK once the work is done. After DEVICE_LOST, CLOSED,
+ * CANCELLED or TIMEOUT the work may still run, so keep the memory that it uses. */
+
+/* Waits for the work queued so far, in place of cudaStreamSynchronize. It is
+ * gpuring_record and gpuring_wait with no point, rows or timeout. */
+int gpuring_sync(gpuring_stream stream);
+
+/* gpuring_record and gpuring_wait in one call. mark may be NULL; otherwise it
+ * gets the mark, so that a wait that timed out can be taken up again. */
+int gpuring_sync_with(gpuring_stream stream, gpuring_point point, int64_t rows, int64_t timeout_ns, gpuring_mark *mark);
+
+/* Marks the work queued so far, and nothing later. point may be 0 for the
+ * stream's own. rows is the batch's size, which chooses the plan's band, or 0.
+ * Fails with LIMIT while max_marks are unfinished, with DEVICE_LOST or DRIVER,
+ * and with CAPTURING, leaving the capture whole, while the stream captures. */
+int gpuring_record(gpuring_stream stream, gpuring_point point, int64_t rows, gpuring_mark *mark);
+
+/* Blocks until the mark ends, and returns its result. A mark may be awaited many
+ * times, or never. The plan "block" heeds no timeout and no cancel. */
+int gpuring_wait(gpuring_mark mark, int64_t timeout_ns);
+
+/* Never blocks. Sets *ended to 1 and returns the mark's result, or sets it to 0
+ * and returns GPURING_OK. */
+int gpuring_poll(gpuring_mark mark, int *ended);
+
+/* ---- Queues, for a host with its own event loop ---- */
+
+#define GPURING_DEFAULT_CAPACITY 65536
+#define GPURING_MAX_CAPACITY 4194304
+
+typedef struct gpuring_completion {
+  uint64_t token;
+  int32_t code; /* the wait's result; gpuring_poll on the mark gives the message */
+  uint32_t reserved;
+} gpuring_completion;
+
+/* Makes a queue, which serves marks of any device. capacity is the most tokens
+ * that are watched and not yet drained, or 0 for the default. *fd is readable
+ * exactly while there is something to drain. Poll it, level- or edge-triggered,
+ * but do not read, write or close it. Fails with IO if there is no descriptor. */
+int gpuring_queue_new(uint32_t capacity, gpuring_queue *queue, int *fd);
+
+/* Has the queue give exactly one completion with this token, when the mark ends.
+ * Fails, and then gives none, with LIMIT at the capacity, with INVALID if the
+ * token is in use and not yet drained, and with NO_LOOP on the naive backend. */
+int gpuring_watch(gpuring_queue queue, gpuring_mark mark, uint64_t token);
+
+/* Makes the token complete now, with CANCELLED, unless it has its result
+ * already. Fails with INVALID for a token that is unknown, or has been drained. */
+int gpuring_cancel(gpuring_queue queue, uint64_t token);
+
+/* Never blocks. Moves up to room completions, oldest first, and sets *count. If
+ * it leaves some, the descriptor fires again. */
+int gpuring_drain(gpuring_queue queue, gpuring_completion *completions, size_t room, size_t *count);
+
+/* Drops what is watched or not yet drained, and closes the descriptor: take that
+ * out of the host's loop first. */
+int gpuring_queue_close(gpuring_queue queue);
+
+/* ---- The driver "sim", for tests. On any other these fail with INVALID. ---- */
+
+/* Queues work that lasts so long, and uses no CPU. */
+int gpuring_sim_work(gpuring_stream stream, int64_t duration_ns);
+
+/* Acts as a kernel's illegal address does. */
+int gpuring_sim_fault(gpuring_device device);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,63 @@
+//go:build cgo
+
+package main
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpuring/gpuring"
+)
+
+func openStream(t testing.TB) *stream {
+	t.Helper()
+	handle, err := open(settings{driver: " SIM ", quiet: true})
+	require.NoError(t, err)
+	d, err := find[*device](handle)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, d.close()) })
+	handle, err = d.keep(d.NewStream())
+	require.NoError(t, err)
+	s, err := find[*stream](handle)
+	require.NoError(t, err)
+	return s
+}
+
+func TestSyncAllocatesNothing(t *testing.T) {
+	s := openStream(t)
+	point, err := s.owner.point("decode", "")
+	require.NoError(t, err)
+	for _, out := range []*mark{nil, new(mark)} {
+		for _, timeout := range []time.Duration{-1, time.Hour} {
+			require.Zero(t, testing.AllocsPerRun(200, func() {
+				if failed := s.sync(point, 1000, timeout, out); failed != nil {
+					err = failed
+				}
+			}))
+		}
+	}
+	require.NoError(t, err)
+}
+
+func TestEarlierTimerNeitherEndsNorLosesALaterDeadline(t *testing.T) {
+	var p callers
+	p.leave(p.enter(time.Millisecond))
+	began := time.Now()
+	c := p.enter(20 * time.Millisecond)
+	<-c.Done()
+	require.GreaterOrEqual(t, time.Since(began), 20*time.Millisecond)
+	p.leave(c)
+
+	p.leave(p.enter(time.Hour))
+	c = p.enter(time.Millisecond)
+	<-c.Done()
+	require.ErrorIs(t, c.result(gpuring.ErrCancelled), gpuring.ErrTimeout)
+	p.leave(c)
+	require.NoError(t, p.enter(-1).Err())
+}
+
+func TestPanicBecomesACode(t *testing.T) {
+	require.EqualValues(t, gpuring.ErrPanic, guard(func() error { panic("out of range") }))
+}
