@@ -1,0 +1,56 @@
+"""Wait for GPU streams at the speed of spinning and the CPU of sleeping.
+
+`gpuring.synchronize(stream)` replaces `stream.synchronize()`. Any thread may call anything here, and every
+failure is an `Error`, or a TypeError for an argument of the wrong type. The library is loaded on first use.
+"""
+
+from ._aio import synchronize_async
+from ._devices import close, configure
+from ._errors import (
+    CapturingError,
+    ClosedError,
+    Code,
+    DeviceLostError,
+    DriverError,
+    Error,
+    ForeignStreamError,
+    ForkedError,
+    InvalidError,
+    LimitError,
+    NoDeviceError,
+    NoDriverError,
+    PlanError,
+    StalledError,
+    StuckError,
+    WaitTimeoutError,
+)
+from ._health import Histogram, Stats, health, poison, stats
+from ._sync import synchronize
+
+__all__ = [
+    "CapturingError",
+    "ClosedError",
+    "Code",
+    "DeviceLostError",
+    "DriverError",
+    "Error",
+    "ForeignStreamError",
+    "ForkedError",
+    "Histogram",
+    "InvalidError",
+    "LimitError",
+    "NoDeviceError",
+    "NoDriverError",
+    "PlanError",
+    "StalledError",
+    "Stats",
+    "StuckError",
+    "WaitTimeoutError",
+    "close",
+    "configure",
+    "health",
+    "poison",
+    "stats",
+    "synchronize",
+    "synchronize_async",
+]

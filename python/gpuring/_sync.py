@@ -1,0 +1,61 @@
+"""The blocking wait."""
+
+import threading
+import time
+
+from ._devices import Device
+from ._errors import Code
+from ._lib import FOREVER, INT64_MAX, Mark, check, integer, nanoseconds
+from ._streams import locate
+
+# Python runs signal handlers only between calls, so its main thread waits in slices of this many nanoseconds.
+_SLICE = 50_000_000
+
+
+def synchronize(
+    stream: object,
+    *,
+    point: str | None = None,
+    rows: int = 0,
+    timeout: float | None = None,
+    device: object = None,
+) -> None:
+    """Waits for the work queued on a stream so far, in place of `stream.synchronize()`, with the GIL released.
+
+    stream: a PyTorch or CuPy stream, or a raw handle, where 0 is the default stream.
+    point: names a place in the program whose waits take a similar time. Each stream has one of its own.
+    rows: the size of the batch, which chooses the plan's band.
+    timeout: in seconds.
+    device: where a raw handle belongs. The default is PyTorch's or CuPy's current device, or else 0.
+
+    It raises DeviceLostError after a fault, and CapturingError on a stream that captures a graph. After
+    WaitTimeoutError, ClosedError or KeyboardInterrupt the work may still run.
+    """
+    owner, raw = locate(stream, device)
+    site = 0 if point is None else owner.point(point)
+    rows = integer(rows, "rows", INT64_MAX)
+    first, deadline = _SLICE, None
+    if timeout is not None:
+        limit = nanoseconds(timeout, "timeout")
+        first, deadline = min(limit, _SLICE), time.monotonic_ns() + limit
+    # All that can be is done before the call, while the GPU still works. What follows it keeps the GPU idle.
+    mark, code = Mark(), -1
+    adoption = owner.borrow(raw)
+    try:
+        code = owner.lib.gpuring_sync_with(adoption.handle, site, rows, first, mark)
+        if code:
+            code = _go_on(owner, mark, code, deadline)
+            check(code)
+    finally:
+        adoption.give_back(code == 0)
+
+
+def _go_on(owner: Device, mark: Mark, code: int, deadline: int | None) -> int:
+    """Takes up the wait for the same mark, so that work queued meanwhile does not lengthen it."""
+    most = _SLICE if threading.current_thread() is threading.main_thread() else INT64_MAX
+    while code == Code.TIMEOUT:
+        left = most if deadline is None else min(most, deadline - time.monotonic_ns())
+        if left <= 0:
+            break
+        code = owner.lib.gpuring_wait(mark, FOREVER if left == INT64_MAX else left)
+    return code

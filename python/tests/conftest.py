@@ -1,0 +1,94 @@
+"""`make test-python` builds the library, the wheel and the stand-in driver that these tests use."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from ctypes import byref, c_uint64, c_void_p
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import gpuring
+from gpuring import sim
+
+ROOT = Path(__file__).resolve().parents[2]
+STANDIN = ROOT / "build/standin/libcuda.so.1"
+HOUR = 3600
+
+os.environ.setdefault("GPURING_LIBRARY", str(ROOT / "build/lib/libgpuring.so"))
+os.environ["GPURING_CUDA_LIBRARY"] = str(STANDIN)
+
+
+def until(holds):
+    deadline = time.monotonic() + 30
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def child(source, **env):
+    """Runs a program that must end well and warn of nothing, and returns what it printed."""
+    source = "import gpuring\nfrom gpuring import sim\ngpuring.configure(quiet=True)\n" + textwrap.dedent(source)
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", source]
+    done = subprocess.run(command, cwd=ROOT / "python", env=os.environ | env, capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr.decode()) == (0, "")
+    return done.stdout.decode()
+
+
+class Engine:
+    """Plays PyTorch on one device of the stand-in."""
+
+    def __init__(self, ordinal=0):
+        self.cuda, self.ordinal = ctypes.CDLL(str(STANDIN)), ordinal
+        self.context, module, self.busy = c_void_p(), c_void_p(), c_void_p()
+        assert self.cuda.cuInit(0) == 0
+        assert self.cuda.cuDevicePrimaryCtxRetain(byref(self.context), ordinal) == 0
+        self.call("cuModuleLoadData", byref(module), b"any image")
+        self.call("cuModuleGetFunction", byref(self.busy), module, b"busy")
+
+    def call(self, name, *arguments):
+        assert self.cuda.cuCtxSetCurrent(self.context) == 0
+        assert getattr(self.cuda, name)(*arguments) == 0
+
+    def work(self, raw, seconds):
+        values = [c_uint64(int(seconds * 1e9)), c_uint64(), c_uint64()]
+        pointers = (c_void_p * 3)(*map(ctypes.addressof, values))
+        self.call("cuLaunchKernel", self.busy, 1, 1, 1, 1, 1, 1, 0, c_void_p(raw), pointers, None)
+
+    def stream(self):
+        raw = c_void_p()
+        self.call("cuStreamCreate", byref(raw), 1)
+        return SimpleNamespace(
+            cuda_stream=raw.value, device_index=self.ordinal, work=lambda seconds: self.work(raw.value, seconds)
+        )
+
+    def violations(self):
+        text = ctypes.create_string_buffer(4096)
+        self.cuda.standin_violations(text, ctypes.c_size_t(len(text)))
+        return text.value.decode()
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    gpuring.configure(quiet=True)
+    yield
+    gpuring.close()
+
+
+@pytest.fixture
+def engine():
+    engine = Engine()
+    yield engine
+    gpuring.close()
+    assert engine.violations() == ""
+
+
+@pytest.fixture(params=["sim", "cuda"])
+def gpu(request):
+    """A device's name, and a way to make its streams."""
+    make = sim.Stream if request.param == "sim" else request.getfixturevalue("engine").stream
+    return SimpleNamespace(name=f"{request.param}:0", stream=make)
