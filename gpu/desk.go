@@ -25,6 +25,7 @@ type desk struct {
 	watch
 	ownAlarm loop.Alarm
 	seat     chan struct{} // holds one token while the seat is free
+	loan     loan
 
 	// Method values, made once.
 	nextFn  func() int64
@@ -56,6 +57,9 @@ func newDesk(d *Device) (*desk, error) {
 
 func (k *desk) close() {
 	<-k.seat
+	if k.loan.fuse != nil {
+		k.loan.fuse.Close()
+	}
 	k.closeBell()
 	k.ownAlarm.Waker.Close()
 }
@@ -73,7 +77,7 @@ func (d *Device) pickDesk() (*desk, error) {
 	desks := *d.desks.Load()
 	var least *desk
 	for _, k := range desks {
-		if n := k.count.Load(); n >= 2 && !d.loop.Naive() {
+		if n := k.count.Load(); n >= 2 && !d.loop.Naive() || k.loan.out.Load() {
 			return k, nil
 		} else if least == nil || n < least.count.Load() {
 			least = k
@@ -106,34 +110,38 @@ const (
 	cancelPolled = int64(100 * time.Millisecond)
 )
 
-// lead runs the desk, whose seat the caller has taken, until w has its result
-// or ctx ends. It returns the context's error in the second case.
+// lead runs the desk, whose seat the caller has taken, until w has its result,
+// the seat is lent, or ctx ends. It returns the context's error in the last case.
 func (k *desk) lead(ctx context.Context, s *Stream, w *loop.Waiter) error {
 	seated.Add(1)
 	k.leading.Store(s)
 	var stop func() bool
+	began := host.Now()
+	now, lend := began, false
 	defer func() {
 		if stop != nil {
 			stop()
 		}
 		k.leading.Store(nil)
 		seated.Add(-1)
-		k.seat <- struct{}{}
+		k.leave(now, lend)
 	}()
 
 	cancellable, deadline := ctx.Done() != nil, int64(host.Never)
 	if t, ok := ctx.Deadline(); ok {
 		deadline = host.At(t)
 	}
-	began := host.Now()
-	for now := began; ; now = host.Now() {
+	for ; ; now = host.Now() {
 		if k.poked.Load() {
 			k.poked.Store(false)
 		}
 		k.served = 0
 		k.round(now, false)
-		switch {
-		case len(w.Ch) > 0:
+		switch lend = k.mayLend(); {
+		case len(w.Ch) > 0 && k.lastServed != s:
+			lend = false // two are runnable anyway
+			return nil
+		case len(w.Ch) > 0 || lend:
 			return nil
 		case cancellable && ctx.Err() != nil:
 			return ctx.Err()
@@ -152,6 +160,7 @@ func (k *desk) lead(ctx context.Context, s *Stream, w *loop.Waiter) error {
 			}
 		}
 		if until > now {
+			k.loan.beforeSleep(now, until)
 			k.alarm.Sleep(host.Now(), until, k.nextFn, k.sleepFn)
 		}
 	}

@@ -105,6 +105,9 @@ func newDevice(r *reactor.Reactor, drv driver.Driver, o Options) (*Device, error
 	d.desks.Store(new([]*desk))
 	d.dog.init(d)
 	if err = d.onLoop.init(d, &d.loop.Alarm); err != nil {
+		if refusal := d.loop.Refusal(); errors.Is(refusal, gpuring.ErrClosed) {
+			err = refusal // its eventfd is gone
+		}
 		return nil, err
 	}
 	if err = d.loop.Attach((*part)(d)); err != nil {

@@ -118,7 +118,11 @@ func (d *Device) Stats() Stats {
 		if s.err() == nil {
 			stats.PendingMarks += int(s.last - s.done.Load())
 		}
-		if waits := s.lanes[loopLane].waiters + s.lanes[deskLane].waiters + len(s.blocking); waits > 0 {
+		waits := s.lanes[loopLane].waiters + s.lanes[deskLane].waiters
+		for _, blocked := range s.blocking {
+			waits += blocked
+		}
+		if waits > 0 {
 			stats.PendingWaits += waits
 			stats.OldestWait = max(stats.OldestWait, s.oldestWait(now))
 		}

@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"errors"
 	"sync/atomic"
 
 	"github.com/gpuring/gpuring/internal/driver"
@@ -44,7 +45,7 @@ func (ln *lane) init(s *Stream, index int) {
 // served is left for waiters that got their results, perhaps from a watch.
 func (ln *lane) served(n int, by *watch) {
 	if k := ln.watch; k == by {
-		k.served += n
+		k.served, k.lastServed = k.served+n, ln.stream
 	} else if k.leading.Load() == ln.stream {
 		k.poke()
 	}
@@ -167,6 +168,8 @@ func (s *Stream) mayRing() bool {
 	return streams <= d.info.Queues && (d.options.EngineStreams > 0 || d.adopted.Load() == 0)
 }
 
+var errNoQueue = errors.New("no hardware queue is left for a side stream")
+
 // ring queues a bell that wakes a watch once a mark is done, and reports
 // whether there is one. It is called with Stream.mu, and drops that meanwhile.
 func (s *Stream) ring(seq uint64, event driver.Event, on *watch) bool {
@@ -179,15 +182,20 @@ func (s *Stream) ring(seq uint64, event driver.Event, on *watch) bool {
 	} else {
 		s.bell.rings = 0
 	}
-	if !s.sideMu.TryLock() {
+	asked := s.slot(seq).site.band.Park == plan.Bell
+	if !asked && !s.mayRing() || !s.sideMu.TryLock() { // streams may have come since the wait began
 		return false
 	}
 	s.mu.Unlock()
 	d := s.dev
 	err := s.err()
 	if err == nil && s.side == 0 {
-		if s.side, err = d.driver.NewStream(); err == nil {
-			d.queued.Add(1)
+		// Counted first, lest two watches both take the last queue.
+		if err = errNoQueue; int(d.queued.Add(1))+d.options.EngineStreams <= d.info.Queues || asked {
+			s.side, err = d.driver.NewStream()
+		}
+		if err != nil {
+			d.queued.Add(-1)
 		}
 	}
 	if err == nil {

@@ -42,6 +42,9 @@ func (d *Device) LoadModule(image []byte) (*Module, error) {
 // Kernel finds a kernel by its symbol name, and loads it now, since loading it
 // at its first launch could wait for the whole device.
 func (m *Module) Kernel(name string) (*Kernel, error) {
+	if m.resource == nil {
+		return nil, errs.New(gpuring.ErrInvalid, "the module is the zero value")
+	}
 	if err := m.usable(m.dev, "module"); err != nil {
 		return nil, err
 	}
@@ -54,7 +57,7 @@ func (m *Module) Kernel(name string) (*Kernel, error) {
 		return err
 	})
 	if err != nil {
-		return nil, errs.New(gpuring.CodeOf(err), "kernel %q: %w", name, err)
+		return nil, err
 	}
 	return k, nil
 }

@@ -88,6 +88,13 @@ func (m *marks) Loop() *loop.Loop { return m.dev.loop }
 
 func (m *marks) Poll(seq uint64) (bool, error) { return (*Stream)(m).poll(seq) }
 
+func (m *marks) Glance(seq uint64) (bool, error) {
+	if l := m.dev.loop; l.Naive() || l.OnLoop() { // no wait can follow
+		return m.Poll(seq)
+	}
+	return (*Stream)(m).glance(seq, waitDoubt)
+}
+
 func (m *marks) Wait(ctx context.Context, seq uint64) error { return (*Stream)(m).wait(ctx, seq) }
 
 func (m *marks) Unsubscribe(seq uint64, w *loop.Waiter) bool { return (*Stream)(m).unsubscribe(seq, w) }

@@ -63,11 +63,10 @@ func (d *Device) keep(r *resource) {
 
 // close frees r. Where the device has failed, its release does that or leaks r.
 func (r *resource) close() error {
-	d := r.dev
-	if r.freed.Swap(true) {
+	if r == nil || r.freed.Swap(true) {
 		return nil
 	}
-	ran := false
+	d, ran := r.dev, false
 	err := d.call(func(drv driver.Driver) error {
 		ran = true
 		d.mu.Lock()

@@ -21,6 +21,7 @@ type Stream struct {
 	handle  driver.Stream
 	adopted bool
 	point   *Point
+	prompt  promptness
 	dead    chan struct{} // closed once failure is set
 
 	// The right to submit is the one token of this channel, so that waiting for
@@ -188,7 +189,11 @@ func (s *Stream) enqueue(fn func(driver.Driver, driver.Stream) error) error {
 // It fails with gpuring.ErrLimit while MaxMarks marks are unfinished, and with
 // gpuring.ErrCapturing, leaving the capture whole, while s captures a graph.
 func (s *Stream) Mark(options ...MarkOption) (Mark, error) {
-	return s.mark(context.Background(), options)
+	site, err := s.siteFor(options)
+	if err != nil {
+		return Mark{}, err
+	}
+	return s.mark(context.Background(), site)
 }
 
 // Sync waits for the work queued so far. It is Mark and then Mark.Wait.
@@ -196,18 +201,43 @@ func (s *Stream) Sync(ctx context.Context, options ...MarkOption) error {
 	if ctx == nil {
 		return loop.ErrNilContext
 	}
-	m, err := s.mark(ctx, options)
+	site, err := s.siteFor(options)
+	if err != nil {
+		return err
+	}
+	var m Mark
+	if g := &s.dev.gate; g.busy.Load() != 0 && g.oldest(callSlots|querySlots, s.dev.loop.Now()) >= waitDoubt && ctx.Done() != nil {
+		m, err = s.markAside(ctx, site)
+	} else {
+		m, err = s.mark(ctx, site)
+	}
 	if err != nil {
 		return err
 	}
 	return s.wait(ctx, m.seq)
 }
 
-func (s *Stream) mark(ctx context.Context, options []MarkOption) (Mark, error) {
-	site, err := s.siteFor(options)
-	if err != nil {
-		return Mark{}, err
+// markAside marks from another goroutine, for a caller that has promised to
+// return while the driver may be stuck. The gate bounds those that stay behind.
+func (s *Stream) markAside(ctx context.Context, site *site) (Mark, error) {
+	var m Mark
+	result := make(chan error, 1)
+	go func() {
+		var err error
+		m, err = s.mark(ctx, site)
+		result <- err
+	}()
+	select {
+	case err := <-result:
+		return m, err
+	case <-s.dead:
+		return Mark{}, s.err()
+	case <-ctx.Done():
+		return Mark{}, errs.Interrupted(ctx.Err())
 	}
+}
+
+func (s *Stream) mark(ctx context.Context, site *site) (Mark, error) {
 	gateSlot, now, err := s.begin(ctx)
 	if err != nil {
 		return Mark{}, err

@@ -2,18 +2,21 @@ package gpu
 
 import (
 	"context"
+	"errors"
 	"time"
 
+	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/loop"
 	"github.com/gpuring/gpuring/internal/pace"
 	"github.com/gpuring/gpuring/plan"
 )
 
 // A query takes microseconds. While one is this old, callers that have promised
-// to return keep out of the driver: Wait leaves its mark to the loop, and Poll
-// says that the work is pending.
+// to return keep out of the driver: Wait and WaitAny leave their marks to the
+// loop, Sync marks from another goroutine, and Poll says that the work is pending.
 const (
 	waitDoubt = 5 * time.Millisecond
 	pollDoubt = 250 * time.Millisecond
@@ -21,19 +24,21 @@ const (
 
 // enterQuery takes a slot of the gate for a query, unless the driver seems stuck.
 func (d *Device) enterQuery(now int64, doubt time.Duration) (slot int, ok bool) {
-	if d.gate.oldest(querySlots, now) >= doubt || d.gate.oldest(callSlots, now) >= d.options.StuckAfter {
+	if d.gate.oldest(querySlots, now) >= min(doubt, d.options.StuckAfter) || d.gate.oldest(callSlots, now) >= d.options.StuckAfter {
 		return 0, false
 	}
 	return d.gate.enter(querySlots, now)
 }
 
-func (s *Stream) poll(seq uint64) (ended bool, err error) {
+func (s *Stream) poll(seq uint64) (ended bool, err error) { return s.glance(seq, pollDoubt) }
+
+func (s *Stream) glance(seq uint64, doubt time.Duration) (ended bool, err error) {
 	if ended, err = s.result(seq); ended {
 		return ended, err
 	}
 	d := s.dev
 	now := d.loop.Now()
-	if slot, ok := d.enterQuery(now, pollDoubt); ok {
+	if slot, ok := d.enterQuery(now, doubt); ok {
 		defer d.gate.leave(slot)
 		var event driver.Event
 		s.mu.Lock()
@@ -67,17 +72,22 @@ func (s *Stream) wait(ctx context.Context, seq uint64) error {
 	}
 
 	var seat chan struct{}
-	if k != nil {
-		seat = k.seat
-	}
 	var interrupted error
-	select {
-	case err := <-w.Ch:
-		return err
-	case <-seat:
-		interrupted = k.lead(ctx, s, w)
-	case <-ctx.Done():
-		interrupted = ctx.Err()
+	if k != nil {
+		defer func() { s.prompt.leftAt.Store(host.Now()) }()
+		if seat = k.seat; k.claim() {
+			interrupted = k.lead(ctx, s, w)
+		}
+	}
+	for interrupted == nil && len(w.Ch) == 0 {
+		select {
+		case err := <-w.Ch:
+			return err
+		case <-seat:
+			interrupted = k.lead(ctx, s, w)
+		case <-ctx.Done():
+			interrupted = ctx.Err()
+		}
 	}
 	if interrupted != nil && s.unsubscribe(seq, w) {
 		return errs.Interrupted(interrupted)
@@ -90,6 +100,7 @@ func (s *Stream) wait(ctx context.Context, seq uint64) error {
 func (s *Stream) join(seq uint64, w *loop.Waiter) (k *desk, ended bool, err error) {
 	d := s.dev
 	now := d.loop.Now()
+	s.prompt.arrive(now)
 	slot, inside := d.enterQuery(now, waitDoubt)
 	s.mu.Lock()
 	ended, err = s.result(seq)
@@ -153,7 +164,12 @@ func (s *Stream) block(seq uint64, began int64) error {
 	s.blocking[event]++
 	s.mu.Unlock()
 
-	if err := d.driver.SyncEvent(event); err != nil {
+	// Some HIP runtimes refuse the call while any thread captures.
+	err := d.driver.SyncEvent(event)
+	for ; errors.Is(err, gpuring.ErrCapturing) && s.err() == nil; err = d.driver.SyncEvent(event) {
+		time.Sleep(time.Millisecond)
+	}
+	if err != nil && !errors.Is(err, gpuring.ErrCapturing) {
 		d.Poison(err)
 	}
 	now := d.loop.Now()
@@ -165,8 +181,7 @@ func (s *Stream) block(seq uint64, began int64) error {
 	s.finish(seq, now, nil)
 
 	d.loop.Waits[loop.MarkWait].Add(1)
-	_, err := s.result(seq)
-	if err != nil {
+	if _, err := s.result(seq); err != nil {
 		d.tally.failed.Add(1)
 		return err
 	}

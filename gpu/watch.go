@@ -32,10 +32,11 @@ type watch struct {
 	wheel timerwheel.Wheel[*lane]
 
 	// The thread's.
-	due     []*lane // taken from the wheel; those from cursor on are still owed a look
-	cursor  int
-	served  int // waiters that it has given results
-	eagerAt int64
+	due        []*lane // taken from the wheel; those from cursor on are still owed a look
+	cursor     int
+	served     int // waiters that it has given results
+	lastServed *Stream
+	eagerAt    int64
 }
 
 func (k *watch) init(d *Device, alarm *loop.Alarm) (err error) {
@@ -130,7 +131,7 @@ func (k *watch) round(now int64, eager bool) {
 	if rang || eager || k.cursor == len(k.due) {
 		k.takeDue(now, rang || eager)
 	}
-	for k.served = 0; k.cursor < len(k.due) && (k.served < roundBatch || rang); k.cursor++ {
+	for k.served = 0; k.cursor < len(k.due) && (rang || k.served < roundBatch && !k.mayLend()); k.cursor++ {
 		if k.cursor%8 == 7 {
 			now = d.loop.Now()
 		}

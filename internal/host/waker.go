@@ -29,8 +29,12 @@ func NewWaker() (*Waker, error) {
 	return &Waker{fd: fd}, nil
 }
 
-// FD returns the eventfd, which is valid until Close.
-func (w *Waker) FD() int { return w.fd }
+// FD returns the eventfd, which is valid until Close, and -1 afterwards.
+func (w *Waker) FD() int {
+	w.mu.RLock()
+	defer w.mu.RUnlock()
+	return w.fd
+}
 
 // Wake ends the current or the next sleep. After Close it does nothing.
 func (w *Waker) Wake() {

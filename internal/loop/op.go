@@ -28,6 +28,12 @@ type Blocker interface {
 	Wait(ctx context.Context, id uint64) error
 }
 
+// Glancer is a Source whose Poll enters code that may not return.
+type Glancer interface {
+	// Glance is Poll before a wait. In doubt it stays out, and says not done.
+	Glance(id uint64) (done bool, err error)
+}
+
 // Op is the one awaitable type.
 type Op struct {
 	src Source
@@ -181,7 +187,11 @@ func WaitAny(ctx context.Context, n int, op func(int) Op) (int, error) {
 	}
 	for i := range n {
 		src, id := op(i).Source()
-		if done, err := src.Poll(id); done {
+		poll := src.Poll
+		if g, ok := src.(Glancer); ok {
+			poll = g.Glance
+		}
+		if done, err := poll(id); done {
 			return i, err
 		}
 	}

@@ -15,7 +15,8 @@ var (
 	shallow   = 150 * us  // a sleep up to this ends punctually, on a warm core
 	landing   = 60 * us   // a deeper one ends at least this long before its aim
 	longest   = 2600 * us // bounds a sleep, so that work which got shorter is noticed
-	longWait  = 16 * ms   // from here on a bell is as prompt as naps, and cheaper
+	deepFrom  = 700 * us  // below this, shallow sleeps in a row are cheaper than a deep one
+	longWait  = 8 * ms    // from here on a bell is as prompt as naps, and cheaper
 	mostNap   = 10 * ms
 	backstop  = 50 * ms
 	fewLanes  = int64(2) // up to so many streams on one thread are worth spinning for
@@ -40,7 +41,7 @@ func (w *Wait) auto(now int64, c Conditions) Step {
 	if g.samples < window/2 {
 		early -= g.low / int64(g.samples*g.samples*g.samples+1)
 	}
-	if w.means.Bell && !w.report.Armed && max(age, early) >= longWait && (early-age > longWait/2 || age-late >= longWait || late-early >= longWait) {
+	if w.means.Bell && !w.report.Armed && (early-age >= 2*longWait || age-late >= longWait || age >= longWait && late-early >= 2*longWait) {
 		return Step{At: now, Arm: true}
 	}
 
@@ -71,6 +72,10 @@ func (w *Wait) auto(now int64, c Conditions) Step {
 		sleep = min(bound, sleep/2)
 	}
 
+	if sleep > shallow && early-age < deepFrom && age < early && int64(c.Streams) <= fewLanes {
+		sleep /= (sleep + shallow - 1) / shallow
+	}
+
 	at := now + sleep
 	if int64(c.Streams) > fewLanes {
 		// Looks that fall on one grid share their wake-ups. Each grid is a part of
@@ -89,7 +94,7 @@ func (w *Wait) auto(now int64, c Conditions) Step {
 
 // unlessBell returns the nap, or the backstop where the bell would be as prompt.
 func (w *Wait) unlessBell(nap int64) int64 {
-	if w.report.Armed && nap >= longWait/100 {
+	if w.report.Armed && nap >= longWait/64 {
 		return backstop
 	}
 	return nap
@@ -98,6 +103,10 @@ func (w *Wait) unlessBell(nap int64) int64 {
 // taper returns the next of the sleeps that together end just before left has
 // passed, or 0 to spin. It never leaves more than budget to the spin.
 func taper(left, budget int64, l *Lateness) int64 {
+	if left > shallow && left < deepFrom {
+		// The naps are equal, and the last is planned from its predecessor's end.
+		return left/((left+shallow-1)/shallow) - min(l.Of(shallow)/2, left/8)
+	}
 	if left > shallow {
 		return max(left-max(2*l.Of(left), landing), left/3)
 	}
