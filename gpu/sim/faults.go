@@ -35,6 +35,14 @@ func LoseSilently(dev *gpu.Device) error {
 // to play a stuck driver. If it returns an error the call fails with that; one
 // that matches gpuring.ErrDeviceLost poisons the device. Nil removes it.
 func Intercept(dev *gpu.Device, fn func(call string) error) error {
+	if user := fn; user != nil {
+		fn = func(call string) error {
+			if call == "NewBell" { // reaches no vendor, so it is made under locks
+				return nil
+			}
+			return user(call)
+		}
+	}
 	return inject(dev, func(d *simdriver.Driver) { d.Intercept(fn) })
 }
 

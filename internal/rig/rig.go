@@ -75,6 +75,9 @@ func Context(t testing.TB) context.Context {
 	return ctx
 }
 
+// Quiet logs nothing.
+var Quiet = slog.New(slog.DiscardHandler)
+
 // Config is the options of a rig. Warnings are not logged unless it has a Logger.
 type Config struct {
 	Reactor reactor.Options
@@ -92,22 +95,31 @@ type Rig struct {
 
 	t       testing.TB
 	kernels map[string]*gpu.Kernel
+
+	// Freeing these ends the simulated device's thread, and leaves them readable.
+	simWords *[]gpu.Buffer
 }
 
 // New opens a device of that kind, with the test kernels loaded.
 func New(t testing.TB, kind Kind, c Config) *Rig {
 	t.Helper()
 	if c.Reactor.Logger == nil {
-		c.Reactor.Logger = slog.New(slog.DiscardHandler)
+		c.Reactor.Logger = Quiet
 	}
-	r := &Rig{Kind: kind, t: t}
+	r := &Rig{Kind: kind, t: t, simWords: new([]gpu.Buffer)}
 	var err error
 	r.Reactor, err = reactor.New(c.Reactor)
 	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, r.Reactor.Close(Context(t))) })
+	t.Cleanup(func() {
+		require.NoError(t, r.Reactor.Close(Context(t)))
+		for _, b := range *r.simWords {
+			require.NoError(t, b.Free())
+		}
+	})
 	if kind == CUDAStandIn || kind == HIPStandIn {
 		r.Library, err = standin.Build(kind.Vendor())
 		require.NoError(t, err)
+		t.Cleanup(func() { _ = os.Remove(r.Library) }) // it stays loaded, and each Build lists the copies
 		r.Control, err = standin.Control(r.Library)
 		require.NoError(t, err)
 	}
@@ -166,6 +178,9 @@ func (r *Rig) Words(n int) (gpu.Buffer, []atomic.Uint64) {
 	r.t.Helper()
 	b, err := r.Device.AllocHost(8 * n)
 	require.NoError(r.t, err)
+	if r.Kind == Sim {
+		*r.simWords = append(*r.simWords, b)
+	}
 	return b, unsafe.Slice((*atomic.Uint64)(unsafe.Pointer(&b.Bytes()[0])), n)
 }
 

@@ -1,0 +1,13 @@
+package cuda_test
+
+import (
+	"testing"
+
+	"github.com/gpuring/gpuring/gpu/cuda"
+	"github.com/gpuring/gpuring/internal/native"
+	"github.com/gpuring/gpuring/internal/rig"
+)
+
+func TestOpen(t *testing.T) {
+	rig.Opener{Open: cuda.Open, OpenWith: cuda.OpenWith, Count: cuda.Count}.Test(t, native.CUDA)
+}

@@ -1,0 +1,12 @@
+package gpu
+
+// Seated returns how many callers of Wait hold a seat, over all devices.
+func Seated() int { return int(seated.Load()) }
+
+// Looped reports whether the loop serves a wait on m's stream. It takes over a
+// Wait that begins while a query seems stuck, as one does on a crowded host.
+func Looped(m Mark) bool {
+	m.stream.mu.Lock()
+	defer m.stream.mu.Unlock()
+	return m.stream.lanes[loopLane].waiters > 0
+}
