@@ -7,14 +7,7 @@
 #include "_cgo_export.h"
 #include "process.h"
 
-#define FAIL(code, text) gr_fail(code, "gpuring: " text, sizeof "gpuring: " text - 1)
-
-static int forked(void) {
-  return FAIL(GPURING_ERR_FORKED, "this process is a fork of one that had loaded the library, whose threads are gone: "
-                                  "load it after the fork, or exec or spawn the child");
-}
-
-#define ENTER(call) (gr_forked ? forked() : (call))
+#define ENTER(call) (gr_admit() ?: (call))
 
 uint32_t gpuring_abi_version(void) { return GPURING_ABI_MAJOR << 16 | GPURING_ABI_MINOR; }
 
@@ -48,7 +41,6 @@ static int give(uint32_t *to, const void *from, size_t known, int code) {
 
 int gpuring_open(const gpuring_options *options, gpuring_device *device) {
   if (device) *device = 0;
-  if (gr_forked) return forked();
   gpuring_options known = {0};
   if (options) {
     if (check_size(&options->size)) return GPURING_ERR_INVALID;
@@ -58,7 +50,7 @@ int gpuring_open(const gpuring_options *options, gpuring_device *device) {
     }
     memcpy(&known, options, options->size < sizeof known ? options->size : sizeof known);
   }
-  return grOpen(&known, device);
+  return ENTER(grOpen(&known, device));
 }
 
 int gpuring_get_info(gpuring_device device, gpuring_info *info) {

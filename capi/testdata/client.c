@@ -376,6 +376,23 @@ static void case_signals(void) {
   for (int i = 0; i < 2; i++) OK(sigwait(&set, &signal));
 }
 
+static void *preempt(void *thread) {
+  await_waits(1);
+  OK(pthread_kill(*(pthread_t *)thread, SIGURG));
+  OK(gpuring_poison(device, NULL));
+  return NULL;
+}
+
+// Python and Rust take their signal stacks away as they end. SIGURG is how Go preempts.
+static void case_altstack(void) {
+  gpuring_mark m = work(new_stream(), HOUR);
+  pthread_t self = pthread_self(), other;
+  OK(sigaltstack(&(stack_t){.ss_flags = SS_DISABLE}, NULL));
+  OK(pthread_create(&other, NULL, preempt, &self));
+  FAILS(DEVICE_LOST, gpuring_wait(m, -1));
+  OK(pthread_join(other, NULL));
+}
+
 static waiter left_behind;
 
 // It runs after the library's handler, as a driver's teardown or a destructor does.
@@ -418,7 +435,7 @@ int main(int argc, char **argv) {
     void (*run)(void);
   } cases[] = {CASE(sync),  CASE(timeout), CASE(handles), CASE(structs), CASE(queue), CASE(edges),
                CASE(fault), CASE(poison),  CASE(fork),    CASE(signals), CASE(exit),  CASE(codes),
-               CASE(environment)};
+               CASE(environment), CASE(altstack)};
   size_t i = 0;
   CHECK(argc == 3);
   while (strcmp(cases[i].name, argv[2])) CHECK(++i < sizeof cases / sizeof *cases);
