@@ -111,7 +111,8 @@ func (e *Executor) start(t *Task) (*Handle, error) {
 	if e == nil || e.loop == nil {
 		return nil, errNoExecutor
 	}
-	t.exec, t.waiter.Fn = e, t.wake
+	t.exec, t.waiter.Fn, t.ending.task = e, t.wake, t
+	t.ending.Init(e.loop)
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	switch {
@@ -203,7 +204,7 @@ func (e *Executor) shut(cause error) {
 	e.refusal = cause
 	for _, t := range e.tasks {
 		t.cause.Store(&cause)
-		t.settle(cause)
+		t.ending.End(cause)
 	}
 	e.notify(e.tasks...)
 }

@@ -224,10 +224,11 @@ func (s *scheduler) park(t *Task) error {
 	if l := src.Loop(); l != nil && l != s.loop {
 		return errForeignOp
 	}
-	end, _ := src.(*ending)
-	other := (*Task)(end)
-	if other != nil && other.leadsTo(t) {
-		return errDeadlocked
+	var other *Task
+	if end, ok := src.(*ending); ok {
+		if other = end.task; other.leadsTo(t) {
+			return errDeadlocked
+		}
 	}
 	if err := src.Subscribe(id, &t.waiter); err != nil {
 		return err
@@ -263,7 +264,7 @@ func (s *scheduler) end(t *Task, result error) {
 	last := e.tasks[n]
 	e.tasks[t.index], last.index = last, t.index
 	e.tasks[n], e.tasks = nil, e.tasks[:n]
-	t.settle(result)
+	t.ending.End(result)
 }
 
 func (s *scheduler) drained() bool {

@@ -37,11 +37,8 @@ type Task struct {
 	ignored  uint8 // times it has gone on after being told of Close
 	evicted  bool  // it was made to exit for that
 
-	// Under Executor.mu.
-	settled  bool
-	index    int // in Executor.tasks
-	result   error
-	watchers loop.List
+	ending ending
+	index  int // in Executor.tasks, under Executor.mu
 }
 
 type state uint8

@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"reflect"
 	"runtime"
 	"slices"
 	"testing"
@@ -228,4 +229,13 @@ func TestIOAllocatesOnlyItsHandle(t *testing.T) {
 			}
 		}), 2.0)
 	})
+}
+
+// A defined type keeps the methods of its embedded fields.
+func TestAnOperationShowsNothingOfTheLoop(t *testing.T) {
+	var names []string
+	for method := range reflect.TypeFor[*reactor.IO]().Methods() {
+		names = append(names, method.Name)
+	}
+	require.Equal(t, []string{"Cancel", "Op", "Result", "SetDeadline", "Wait"}, names)
 }

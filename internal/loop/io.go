@@ -31,10 +31,10 @@ var kindNames = [...]string{
 
 // IO is one operation on a descriptor. It ends only when the kernel is done.
 type IO struct {
-	latch
+	latch    Latch
 	deadline Watch
 	cause    atomic.Pointer[error] // why it is to end early
-	endBy    int64                 // under mu
+	endBy    int64                 // under latch.mu
 
 	// The loop's, once it has taken the first errand. n is anyone's after the end.
 	kind       poller.Kind
@@ -58,7 +58,7 @@ type seat struct {
 
 // StartIO begins an operation. One that is refused has ended, with the reason.
 func (l *Loop) StartIO(kind poller.Kind, fd int, buf []byte) *IO {
-	o := &IO{latch: latch{loop: l}, kind: kind, fd: fd, buf: buf}
+	o := &IO{latch: Latch{loop: l}, kind: kind, fd: fd, buf: buf}
 	if kind == poller.Accept {
 		o.n = -1
 	}
@@ -76,7 +76,7 @@ func (l *Loop) StartIO(kind poller.Kind, fd int, buf []byte) *IO {
 		}
 	}
 	if err != nil {
-		o.ended, o.result, o.buf = true, err, nil
+		o.latch.ended, o.latch.result, o.buf = true, err, nil
 	}
 	return o
 }
@@ -100,7 +100,7 @@ var errUnfinished = errs.New(gpuring.ErrInvalid, "the operation has no result ye
 
 // Result returns the count or the new descriptor, and the Op's result.
 func (o *IO) Result() (int, error) {
-	ended, err := o.Poll(0)
+	ended, err := o.latch.Poll(0)
 	switch {
 	case ended:
 		return o.n, err
@@ -113,8 +113,8 @@ func (o *IO) Result() (int, error) {
 // Wait blocks until o has ended, and cancels it if ctx ends first.
 func (o *IO) Wait(ctx context.Context) (int, error) {
 	err := o.Op().Wait(ctx)
-	if ended, _ := o.Poll(0); !ended {
-		if ctx == nil || o.loop.OnLoop() {
+	if ended, _ := o.latch.Poll(0); !ended {
+		if ctx == nil || o.latch.loop.OnLoop() {
 			n, _ := o.Result()
 			return n, err
 		}
@@ -131,16 +131,16 @@ func (o *IO) Wait(ctx context.Context) (int, error) {
 func (o *IO) Cancel() { o.interrupt(&errIOCancelled) }
 
 func (o *IO) interrupt(cause *error) {
-	if ended, _ := o.Poll(0); !ended && o.cause.CompareAndSwap(nil, cause) {
+	if ended, _ := o.latch.Poll(0); !ended && o.cause.CompareAndSwap(nil, cause) {
 		_ = o.deadline.hub.send(errand{o, true}) // a closing loop cancels everything
 	}
 }
 
 // SetDeadline has o cancelled at a time on the loop's clock, or host.Never.
 func (o *IO) SetDeadline(at int64) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.ended {
+	o.latch.mu.Lock()
+	defer o.latch.mu.Unlock()
+	if o.latch.ended {
 		return
 	}
 	if o.endBy = max(at, 1); at == host.Never {
@@ -156,9 +156,9 @@ type expiry IO
 func (*expiry) Fail(error) {}
 
 func (e *expiry) Look(now int64) {
-	e.mu.Lock()
+	e.latch.mu.Lock()
 	passed := now >= e.endBy // it may have been moved since this look was taken
-	e.mu.Unlock()
+	e.latch.mu.Unlock()
 	if passed {
 		(*IO)(e).interrupt(&errIOTimeout)
 	}
@@ -166,13 +166,13 @@ func (e *expiry) Look(now int64) {
 
 func (o *IO) finish(err error) {
 	o.deadline.hub.ios.Add(-1)
-	o.loop.Waits[DescriptorWait].Add(1)
-	o.mu.Lock()
-	defer o.mu.Unlock()
+	o.latch.loop.Waits[DescriptorWait].Add(1)
+	o.latch.mu.Lock()
+	defer o.latch.mu.Unlock()
 	if o.buf = nil; o.endBy != 0 {
 		o.deadline.Release()
 	}
-	o.end(err)
+	o.latch.end(err)
 }
 
 // The rest runs on the loop.
@@ -181,7 +181,7 @@ func (e errand) run() {
 	o, h := e.io, e.io.deadline.hub
 	switch {
 	case e.cancel && o.token != 0:
-		o.loop.Cancel(o.token)
+		o.latch.loop.Cancel(o.token)
 	case e.cancel && o.prev != nil:
 		o.leave(*o.cause.Load())
 	case e.cancel:
@@ -227,7 +227,7 @@ func (o *IO) submit() (err error) {
 		s = h.newSeat()
 	}
 	s.io = o
-	o.token, err = o.loop.Submit(poller.Request{Kind: o.kind, FD: o.fd, Buf: o.buf}, s.done)
+	o.token, err = o.latch.loop.Submit(poller.Request{Kind: o.kind, FD: o.fd, Buf: o.buf}, s.done)
 	return err
 }
 

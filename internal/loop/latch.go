@@ -2,8 +2,9 @@ package loop
 
 import "sync"
 
-// latch is the Source of one thing that ends once. Its ids mean nothing.
-type latch struct {
+// Latch is the Source of one thing that ends once. Its ids mean nothing.
+// The owner of a public type must not embed it, or its methods are public too.
+type Latch struct {
 	loop *Loop
 
 	mu      sync.Mutex
@@ -12,8 +13,18 @@ type latch struct {
 	waiters List
 }
 
-// end gives the waiters the result, unless there is one already. It needs mu.
-func (a *latch) end(result error) {
+// Init binds a to l.
+func (a *Latch) Init(l *Loop) { a.loop = l }
+
+// End gives the waiters the result, unless there is one already.
+func (a *Latch) End(result error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.end(result)
+}
+
+// end is End for a caller that holds mu.
+func (a *Latch) end(result error) {
 	if a.ended {
 		return
 	}
@@ -26,19 +37,23 @@ func (a *latch) end(result error) {
 }
 
 // Failed returns an Op that has ended with err.
-func (l *Loop) Failed(err error) Op { return Op{src: &latch{loop: l, ended: true, result: err}} }
+func (l *Loop) Failed(err error) Op { return Op{src: &Latch{loop: l, ended: true, result: err}} }
 
-func (a *latch) Loop() *Loop { return a.loop }
+// Loop implements Source.
+func (a *Latch) Loop() *Loop { return a.loop }
 
-func (a *latch) Predict(uint64) (int64, bool) { return 0, false }
+// Predict implements Source.
+func (a *Latch) Predict(uint64) (int64, bool) { return 0, false }
 
-func (a *latch) Poll(uint64) (bool, error) {
+// Poll implements Source.
+func (a *Latch) Poll(uint64) (bool, error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	return a.ended, a.result
 }
 
-func (a *latch) Subscribe(_ uint64, w *Waiter) error {
+// Subscribe implements Source.
+func (a *Latch) Subscribe(_ uint64, w *Waiter) error {
 	if a.loop.Naive() {
 		return a.loop.Refusal()
 	}
@@ -52,7 +67,8 @@ func (a *latch) Subscribe(_ uint64, w *Waiter) error {
 	return nil
 }
 
-func (a *latch) Unsubscribe(_ uint64, w *Waiter) bool {
+// Unsubscribe implements Source.
+func (a *Latch) Unsubscribe(_ uint64, w *Waiter) bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if !a.ended {

@@ -18,7 +18,7 @@ const (
 
 // polled is the Source of a user's check.
 type polled struct {
-	latch
+	Latch
 	watch    Watch
 	every    time.Duration
 	expected int64 // 0 if unknown
@@ -38,7 +38,7 @@ func (l *Loop) Polled(check func() (bool, error), every time.Duration, expected 
 	case every < 0:
 		return l.Failed(errs.New(gpuring.ErrInvalid, "a source cannot be checked every %v", every))
 	}
-	p := &polled{latch: latch{loop: l}, check: check, every: every, expected: expected}
+	p := &polled{Latch: Latch{loop: l}, check: check, every: every, expected: expected}
 	if err := p.watch.Init(l, p); err != nil {
 		return l.Failed(err)
 	}

@@ -39,7 +39,7 @@ type Word struct {
 	sent     bool   // tend is on its way to the loop
 	token    uint64 // of the futex wait in flight, or 0
 	refused  bool   // the kernel takes no futex wait on this memory
-	released *latch // made by Close
+	released *Latch // made by Close
 
 	prev, next *Word // awaited words at one address; under their shelf's lock
 }
@@ -138,7 +138,7 @@ func (w *Word) Close() Op {
 	g.Mu.Lock()
 	defer g.Mu.Unlock()
 	if w.released == nil {
-		w.released = &latch{loop: w.loop(), ended: w.token == 0}
+		w.released = &Latch{loop: w.loop(), ended: w.token == 0}
 	}
 	return Op{src: w.released}
 }
@@ -231,10 +231,8 @@ func (w *Word) woken(result int32) {
 		w.refused = true
 	}
 	w.arm()
-	if a := w.released; a != nil {
-		a.mu.Lock()
-		defer a.mu.Unlock()
-		a.end(nil)
+	if w.released != nil {
+		w.released.End(nil)
 	}
 }
 
