@@ -236,8 +236,11 @@ func (d *Device) orphan(s *Stream) {
 	if !s.adopted || s.unmarked || s.word.host != nil || s.last != s.done.Load() {
 		var end driver.Event
 		if end, err = d.spareEvent(driver.PlainEvent); err == nil {
-			err = d.driver.Record(s.handle, end, 0, 0)
-			orphans = append(orphans, orphan{end, s.word})
+			left := orphan{end: end}
+			if err = d.driver.Record(s.handle, end, 0, 0); err == nil {
+				left.word = s.word // otherwise it may be written at any time, and is never reused
+			}
+			orphans = append(orphans, left)
 		}
 	}
 	d.mu.Lock()
@@ -246,7 +249,7 @@ func (d *Device) orphan(s *Stream) {
 	o.leak = o.leak || err != nil
 	for _, orphan := range orphans[:finished] {
 		o.events[driver.PlainEvent] = append(o.events[driver.PlainEvent], orphan.end)
-		if orphan.word.host != nil && !o.leak {
+		if orphan.word.host != nil {
 			o.words = append(o.words, orphan.word)
 		}
 	}
