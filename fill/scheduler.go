@@ -20,6 +20,9 @@ const (
 	mostStreak  = int64(time.Millisecond)
 	leastCharge = int64(250 * time.Nanosecond)
 
+	// mostGivenWay keeps an endless chain of callbacks from starving filler.
+	mostGivenWay = 8
+
 	// While filler is held back, the loop does not sleep this close to the horizon.
 	// The sleep could end later than the slice would have.
 	stayAwake = int64(300 * time.Microsecond)
@@ -45,6 +48,7 @@ type scheduler struct {
 	woken     queue
 	fillers   fillers
 	streak    int64 // for which woken tasks have kept filler waiting
+	gaveWay   int   // turns in a row that were left to callbacks
 	holdUntil int64 // when filler that is held back is next considered
 	mail      []*Task
 	nextMail  int
@@ -72,6 +76,13 @@ func (s *scheduler) Next() int64 {
 
 // Fill implements loop.Filler.
 func (s *scheduler) Fill(now int64) (ran bool) {
+	// What this turn's completions and callbacks have ended wakes its tasks only in
+	// the next one, and filler must not get in between.
+	if s.woken.head == nil && s.gaveWay < mostGivenWay && s.loop.Owes() {
+		s.gaveWay++
+		return false
+	}
+	s.gaveWay = 0
 	for {
 		if s.hasMail() {
 			s.readMail()

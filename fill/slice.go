@@ -2,7 +2,6 @@ package fill
 
 import (
 	"iter"
-	"runtime"
 	"runtime/debug"
 	"time"
 
@@ -11,6 +10,7 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/fill/internal/gstate"
 	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/internal/loop"
 )
 
 // enter runs one slice of a task, and leaves its request in t.next. A task that
@@ -105,7 +105,7 @@ const (
 func newCarrier(s *scheduler) *carrier {
 	c := &carrier{sched: s, tasks: make(chan *Task), done: make(chan struct{})}
 	go func() {
-		runtime.LockOSThread() // for good: the thread ends with the goroutine
+		loop.PinThread() // the thread ends with the goroutine
 		s.goroutine.Store(gstate.Goroutine())
 		c.serve()
 	}()

@@ -1,6 +1,8 @@
 package fill_test
 
 import (
+	"iter"
+	"slices"
 	"sync"
 	"testing"
 
@@ -104,5 +106,82 @@ func TestEveryKindOfWaitIsCancelledAndClosed(t *testing.T) {
 		for i, err := range closed {
 			assert.ErrorIs(t, err, gpuring.ErrClosed, i)
 		}
+	})
+}
+
+// The kernel's answer is known to the loop once the operation has ended, and no
+// slice of filler may begin between that and the task that awaits it.
+func TestATaskWokenByADescriptorGoesBeforeFiller(t *testing.T) {
+	for _, backend := range []string{"io-uring", "epoll"} {
+		t.Run(backend, func(t *testing.T) {
+			g := newRig(t, backend, fill.Options{IgnoreDeadlines: true})
+			fds := g.socketPair()
+			read := g.r.Read(fds[0], make([]byte, 1)).Op()
+			overtook := g.overtaking(read, func() {
+				_, err := unix.Write(fds[1], []byte{1})
+				assert.NoError(t, err)
+			})
+			assert.Zero(t, overtook)
+		})
+	}
+}
+
+func TestATaskWokenByACallbackGoesBeforeFiller(t *testing.T) {
+	eachBackend(t, func(t *testing.T, g *rig) {
+		word, err := g.r.Word(new(uint32))
+		require.NoError(t, err)
+		assert.Zero(t, g.overtaking(word.Reach(1), func() {
+			assert.NoError(t, g.r.Post(func() { word.Store(1) }))
+		}))
+	})
+}
+
+// overtaking counts the slices of filler that run after op has ended, and before
+// the task that awaits it.
+func (g *rig) overtaking(op reactor.Op, end func()) (count int) {
+	resumed := false
+	g.start(func(task *fill.Task) error {
+		defer func() { resumed = true }()
+		return task.Await(op)
+	})
+	g.parked(1)
+	require.NoError(g.tb, g.result(g.start(func(task *fill.Task) (err error) {
+		for end(); !resumed && err == nil; err = task.Yield() {
+			if done, _ := op.Poll(); done {
+				count++
+			}
+		}
+		return err
+	})))
+	return count
+}
+
+func TestEndlessCallbacksDoNotStarveFiller(t *testing.T) {
+	eachBackend(t, func(t *testing.T, g *rig) {
+		word, err := g.r.Word(new(uint32))
+		require.NoError(t, err)
+		var again func(error)
+		again = func(error) { _ = word.Reach(0).OnDone(again) } // refused once the reactor closes
+		again(nil)
+		require.NoError(t, g.result(g.start(func(task *fill.Task) error { return task.Yield() })))
+	})
+}
+
+// The runtime ends the process if a coroutine is resumed with another count of
+// thread locks than it was made with.
+func TestAnIteratorOutlivesTheStartOfTheFirstCoroutineTask(t *testing.T) {
+	eachBackend(t, func(t *testing.T, g *rig) {
+		var next func() (int, bool)
+		var stop func()
+		inStep := func(fn func()) {
+			require.NoError(t, g.result(g.steps(func(*fill.Task, error) fill.Next { fn(); return fill.Done(nil) })))
+		}
+		inStep(func() { next, stop = iter.Pull(slices.Values([]int{7})) })
+		require.NoError(t, g.result(g.start(func(*fill.Task) error { return nil })))
+		inStep(func() {
+			defer stop()
+			value, _ := next()
+			assert.Equal(t, 7, value)
+		})
 	})
 }

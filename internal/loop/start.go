@@ -32,6 +32,18 @@ func backendNamed(text string) (string, error) {
 	return "", errs.New(gpuring.ErrInvalid, "there is no backend %q: use io-uring, epoll or naive", text)
 }
 
+// ThreadLocks is how often PinThread locks a thread: so often that a stray
+// UnlockOSThread does not release it.
+const ThreadLocks = 64
+
+// PinThread locks the caller to its thread for good. It comes before any user's
+// code, since a coroutine dies if the count differs from when it was made.
+func PinThread() {
+	for range ThreadLocks {
+		runtime.LockOSThread()
+	}
+}
+
 // New starts a loop on a thread of its own, unless the backend is naive.
 func New(c Config) (*Loop, error) {
 	asked, err := backendNamed(c.Backend)
@@ -49,7 +61,7 @@ func New(c Config) (*Loop, error) {
 	started := make(chan error)
 	go func() {
 		// Never unlocked: the thread ends with the loop, and its settings with it.
-		runtime.LockOSThread()
+		PinThread()
 		host.SetTimerSlack(1)
 		l.thread.Store(int64(unix.Gettid()))
 		err := l.open(asked)

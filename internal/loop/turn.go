@@ -282,6 +282,16 @@ func (l *Loop) Due(now int64) bool {
 	return false
 }
 
+// Owes reports whether any result waits for its callback, in the next turn.
+func (l *Loop) Owes() bool {
+	if l.due.Load() != 0 {
+		return false
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return !l.ready.Empty()
+}
+
 // Horizon returns when the next timer is due or the next wait should end.
 // Only the loop may call it.
 func (l *Loop) Horizon(now int64) int64 {

@@ -7,6 +7,8 @@ package gstate
 import (
 	"runtime"
 	"unsafe"
+
+	"github.com/gpuring/gpuring/internal/loop"
 )
 
 func getg() unsafe.Pointer
@@ -15,9 +17,8 @@ func getg() unsafe.Pointer
 // to another once that one has ended.
 func Goroutine() uintptr { return uintptr(getg()) }
 
-// depth is how often Pin locks a thread: so often that a stray UnlockOSThread
-// does not release it.
-const depth = 64
+// depth is the count that the threads of loops begin with, and Pin restores.
+const depth = loop.ThreadLocks
 
 // locksAt is the offset of the count of LockOSThread calls in the runtime's
 // record of a thread, or 0 if it is not known. The count of the runtime's own
