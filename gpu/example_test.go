@@ -36,7 +36,7 @@ func Example() {
 	if err := errors.Join(s.Fill(out, 7), s.Sync(ctx)); err != nil {
 		log.Fatal(err)
 	}
-	fmt.Println(out.Bytes())
+	fmt.Printf("%d\n", out.Bytes())
 	if err := errors.Join(out.Free(), r.Close(ctx)); err != nil {
 		log.Fatal(err)
 	}

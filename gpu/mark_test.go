@@ -54,7 +54,9 @@ func TestPollCostsAtMostOneQuery(t *testing.T) {
 	requirePending(t, second)
 	require.EqualValues(t, 1, v.queries.Load())
 	v.advance(2 * time.Millisecond)
-	require.True(t, got(second.Poll()) && got(second.Poll()) && got(first.Poll()))
+	for _, m := range []gpu.Mark{second, second, first} {
+		require.True(t, got(m.Poll()))
+	}
 	require.EqualValues(t, 2, v.queries.Load())
 }
 
@@ -109,9 +111,10 @@ func TestWaitAllAndWaitAny(t *testing.T) {
 		i, err = gpu.WaitAny(ctx, doomed, failed)
 		require.Equal(t, 1, i)
 		requireCode(t, gpuring.ErrClosed, err)
+		requireCode(t, gpuring.ErrClosed, gpu.WaitAll(ctx, a, doomed, failed, gpu.Mark{}))
 		openSlow()
-		requireCode(t, gpuring.ErrClosed, gpu.WaitAll(ctx, a, failed, gpu.Mark{}, doomed))
-		require.Zero(t, c.Device.Stats().PendingMarks, "WaitAll waits on after an error")
+		require.NoError(t, gpu.WaitAll(ctx, a, b, doomed))
+		require.Zero(t, c.Device.Stats().PendingMarks)
 		require.NoError(t, gpu.WaitAll(ctx))
 	}))
 }

@@ -59,7 +59,7 @@ func ExampleNewKernel() {
 	})
 	_ = s.Launch(squares, gpu.Shape{Block: [3]int{4}}, out.Addr())
 	err = s.Sync(context.Background())
-	fmt.Println(out.Bytes(), err)
+	fmt.Printf("%d %v\n", out.Bytes(), err)
 	// Output: [0 1 4 9] <nil>
 }
 

@@ -1,6 +1,8 @@
 package rig
 
 import (
+	"cmp"
+	"os"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -146,7 +148,7 @@ func (r *Rig) Engine() (*standin.Outsider, *standin.Thread) {
 	if r.Kind == Sim {
 		t.Skip("the simulated device has no contexts and no capture modes")
 	}
-	engine, err := standin.Engine(r.Kind.Vendor(), r.Library)
+	engine, err := standin.Engine(r.Kind.Vendor(), cmp.Or(r.Library, os.Getenv(libraryEnv(r.Kind.Vendor()))))
 	require.NoError(t, err)
 	thread, ordinal := standin.NewThread(), r.Device.Info().Ordinal
 	thread.Do(func() {

@@ -14,6 +14,8 @@ import (
 	"github.com/gpuring/gpuring/reactor"
 )
 
+func libraryEnv(v native.Vendor) string { return "GPURING_" + strings.ToUpper(v.String()) + "_LIBRARY" }
+
 // Opener is the API that packages cuda and hip share.
 type Opener struct {
 	Open     func(*reactor.Reactor, int) (*gpu.Device, error)
@@ -23,7 +25,7 @@ type Opener struct {
 
 // Test tests a vendor's package without its library, and over its stand-in.
 func (o Opener) Test(t *testing.T, v native.Vendor) {
-	r, env := New(t, Sim, Config{}).Reactor, "GPURING_"+strings.ToUpper(v.String())+"_LIBRARY"
+	r, env := New(t, Sim, Config{}).Reactor, libraryEnv(v)
 
 	t.Run("no library", func(t *testing.T) {
 		cause := filepath.Join(t.TempDir(), "absent.so")
