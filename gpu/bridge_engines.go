@@ -1,15 +1,15 @@
 package gpu
 
 import (
-	"github.com/gpuring/gpuring"
+	"context"
+
 	"github.com/gpuring/gpuring/internal/bridge"
 	"github.com/gpuring/gpuring/internal/driver"
-	"github.com/gpuring/gpuring/internal/errs"
 )
 
 func init() {
 	bridge.Rehearsal = func(s any) any { return s.(*Stream).rehearsal() }
-	bridge.Room = func(s any) error { return s.(*Stream).room() }
+	bridge.Batch = bridge.BatchFunc[*Stream, MarkOption, Mark]((*Stream).batch)
 	bridge.Function = func(k any) driver.Function { return k.(*Kernel).fn }
 	bridge.Graph = func(g any) driver.Graph { return g.(*Graph).handle }
 	bridge.NewEvent = func(d any, kind driver.EventKind) (e driver.Event, _ func() error, _ error) {
@@ -24,21 +24,24 @@ func init() {
 // rehearsal is a stream that has failed from the start, so that its calls end
 // after their checks. The device does not know of it.
 func (s *Stream) rehearsal() *Stream {
-	r := &Stream{dev: s.dev, point: s.point, submit: make(chan struct{}, 1)}
-	r.submit <- struct{}{}
+	r := &Stream{dev: s.dev, point: s.point}
 	r.failure.Store(&bridge.ErrRehearsed)
 	return r
 }
 
-func (s *Stream) room() error {
-	s.mu.Lock()
-	done, last := s.done.Load(), s.last
-	s.mu.Unlock()
-	if last-done < uint64(s.dev.options.MaxMarks) {
-		return nil
+func (s *Stream) batch(options []MarkOption, work func(driver.Driver, driver.Stream) error) (Mark, error) {
+	site, err := s.siteFor(options)
+	if err != nil {
+		return Mark{}, err
 	}
-	if ended, err := (Mark{s, done + 1}).Poll(); ended {
+	return s.markAfter(context.Background(), site, work)
+}
+
+// runUncaptured needs the right to submit.
+func (s *Stream) runUncaptured(work func(driver.Driver, driver.Stream) error) error {
+	if _, err := s.dev.driver.QueryStream(s.handle); err != nil {
 		return err
 	}
-	return errs.New(gpuring.ErrLimit, "%v has %d unfinished marks, which is the most: wait for one first", s, last-done)
+	s.unmarked = true
+	return work(s.dev.driver, s.handle)
 }

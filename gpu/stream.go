@@ -148,6 +148,9 @@ func (s *Stream) err() error {
 
 // begin takes the right to submit and a slot of the gate, until end.
 func (s *Stream) begin(ctx context.Context) (slot int, now int64, err error) {
+	if err = s.err(); err != nil {
+		return 0, 0, err
+	}
 	select {
 	case <-s.submit:
 	default:
@@ -238,6 +241,11 @@ func (s *Stream) markAside(ctx context.Context, site *site) (Mark, error) {
 }
 
 func (s *Stream) mark(ctx context.Context, site *site) (Mark, error) {
+	return s.markAfter(ctx, site, nil)
+}
+
+// markAfter runs work, if there is any, once the mark is sure of its event.
+func (s *Stream) markAfter(ctx context.Context, site *site, work func(driver.Driver, driver.Stream) error) (Mark, error) {
 	gateSlot, now, err := s.begin(ctx)
 	if err != nil {
 		return Mark{}, err
@@ -255,7 +263,13 @@ func (s *Stream) mark(ctx context.Context, site *site) (Mark, error) {
 	if err != nil {
 		return Mark{}, d.checked(err)
 	}
-	err = d.checked(d.driver.Record(s.handle, event, word, seq))
+	if work != nil {
+		err = d.checked(s.runUncaptured(work))
+		now = d.loop.Now()
+	}
+	if err == nil {
+		err = d.checked(d.driver.Record(s.handle, event, word, seq))
+	}
 	if err == nil && word != 0 {
 		s.lastWorded = seq
 	}

@@ -77,6 +77,8 @@ type Result struct {
 	timed *timedRun
 }
 
+var batch = bridge.Batch.(bridge.BatchFunc[*gpu.Stream, gpu.MarkOption, gpu.Mark])
+
 var errClosed = errs.New(gpuring.ErrClosed, "the dispatcher is closed")
 
 // New returns a dispatcher for s, which stays the caller's and may carry other
@@ -92,8 +94,8 @@ func New(s *gpu.Stream, o Options) (*Dispatcher, error) {
 }
 
 // Submit queues sub, and does not wait for it. Its error is one of this
-// package's four types, and wraps the cause. The stream must not be capturing:
-// that is found only at the mark, and gives an IndeterminateError.
+// package's four types, and wraps the cause. A stream that is capturing gives a
+// RefusedError around gpuring.ErrCapturing, and its capture is left as it was.
 func (d *Dispatcher) Submit(sub Submission) (Result, error) { return d.submit(&sub, 0) }
 
 // stopwatch times the stages of an attempt, if it has a clock.
@@ -111,22 +113,24 @@ func (w *stopwatch) lap(stage *time.Duration) {
 }
 
 func (d *Dispatcher) submit(sub *Submission, retryOf uint64) (Result, error) {
-	var w stopwatch
+	e := d.encoder()
+	w := &e.watch
 	if d.sink != nil {
 		w.now, w.last = d.now, d.now()
 	}
 	w.Attempt = d.attempts.Add(1)
 	r := Result{Attempt: w.Attempt, RetryOf: retryOf}
-	e := d.encoder()
-	err := d.run(e, sub, &r, &w)
+	err := d.run(e, sub, &r)
+	timing := w.HostTiming
 	d.recycle(e)
 	if d.sink != nil {
-		d.sink(w.HostTiming)
+		d.sink(timing)
 	}
 	return r, err
 }
 
-func (d *Dispatcher) run(e *Encoder, sub *Submission, r *Result, w *stopwatch) error {
+func (d *Dispatcher) run(e *Encoder, sub *Submission, r *Result) error {
+	w := &e.watch
 	refused := e.prepare(sub)
 	if w.lap(&w.Validate); refused != nil {
 		return refused
@@ -139,12 +143,12 @@ func (d *Dispatcher) run(e *Encoder, sub *Submission, r *Result, w *stopwatch) e
 	d.life.RLock()
 	defer d.life.RUnlock()
 	err := d.reserve(e, sub)
-	if w.lap(&w.Reserve); err != nil {
-		return refuse(BadContract, err)
+	if err == nil {
+		r.Mark, err = batch(d.stream, sub.Mark, e.queue)
 	}
-	err = bridge.Submit(d.stream, e.queue)
-	if w.lap(&w.Submit); err == nil {
-		r.Mark, err = d.stream.Mark(sub.Mark...)
+	if !e.reached {
+		w.lap(&w.Reserve)
+	} else if e.whole {
 		w.lap(&w.Arm)
 	}
 	if err != nil {
@@ -175,7 +179,7 @@ func (d *Dispatcher) reserve(e *Encoder, sub *Submission) (err error) {
 	if sub.Policy == Replay && e.program == nil {
 		return invalid("the policy is Replay, and no captured program has these commands, arguments and participants")
 	}
-	if err = bridge.Room(d.stream); err == nil && sub.Timed {
+	if sub.Timed {
 		e.timed, err = d.timer.begin(e)
 	}
 	return err

@@ -31,16 +31,19 @@ type attempt struct {
 
 	program *Program // if the nodes are replayed
 	timed   *timedRun
+	watch   stopwatch
 	reached bool // the driver
 	queued  int  // calls that it took
+	whole   bool // it took them all
 }
 
 type command struct {
-	kernel   *gpu.Kernel // nil unless it is a launch
-	shape    gpu.Shape
-	args     Range      // in attempt.args
-	dst, src gpu.Buffer // a fill has no src
-	value    byte
+	kernel      *gpu.Kernel // nil unless it is a launch
+	grid, block [3]uint32
+	shared      uint32
+	args        Range      // in attempt.args
+	dst, src    gpu.Buffer // a fill has no src
+	value       byte
 	Attribution
 }
 
@@ -67,10 +70,22 @@ func (e *Encoder) accept(err error) bool {
 	return e.err == nil
 }
 
+// add returns a new command to fill in, which is too large to copy at each launch.
+func (e *Encoder) add() *command {
+	e.commands = append(e.commands, command{})
+	c := &e.commands[len(e.commands)-1]
+	c.Attribution = e.current
+	return c
+}
+
 // Launch adds a kernel launch, as gpu.Stream.Launch describes it.
 func (e *Encoder) Launch(k *gpu.Kernel, shape gpu.Shape, args ...uint64) {
 	if e.accept(rehearsed(e.rehearsal.Launch(k, shape, args...))) {
-		e.commands = append(e.commands, command{kernel: k, shape: shape, args: Range{len(e.args), len(args)}, Attribution: e.current})
+		c := e.add()
+		c.kernel, c.args, c.shared = k, Range{len(e.args), len(args)}, uint32(shape.SharedBytes)
+		for i := range 3 {
+			c.grid[i], c.block[i] = uint32(max(shape.Grid[i], 1)), uint32(max(shape.Block[i], 1))
+		}
 		e.args = append(e.args, args...)
 	}
 }
@@ -78,14 +93,16 @@ func (e *Encoder) Launch(k *gpu.Kernel, shape gpu.Shape, args ...uint64) {
 // Copy adds a copy between two buffers of the same length.
 func (e *Encoder) Copy(dst, src gpu.Buffer) {
 	if e.accept(rehearsed(e.rehearsal.Copy(dst, src))) && dst.Len() > 0 {
-		e.commands = append(e.commands, command{dst: dst, src: src, Attribution: e.current})
+		c := e.add()
+		c.dst, c.src = dst, src
 	}
 }
 
 // Fill adds the setting of every byte of dst to value.
 func (e *Encoder) Fill(dst gpu.Buffer, value byte) {
 	if e.accept(rehearsed(e.rehearsal.Fill(dst, value))) && dst.Len() > 0 {
-		e.commands = append(e.commands, command{dst: dst, value: value, Attribution: e.current})
+		c := e.add()
+		c.dst, c.value = dst, value
 	}
 }
 
@@ -118,9 +135,9 @@ func (e *Encoder) fingerprint() []byte {
 			continue
 		}
 		for i := range 3 {
-			put(uint64(max(c.shape.Grid[i], 1))<<32 | uint64(max(c.shape.Block[i], 1)))
+			put(uint64(c.grid[i])<<32 | uint64(c.block[i]))
 		}
-		put(uint64(c.shape.SharedBytes), uint64(c.args.Count))
+		put(uint64(c.shared), uint64(c.args.Count))
 		put(e.argsOf(c)...)
 	}
 	e.key = key
@@ -129,7 +146,14 @@ func (e *Encoder) fingerprint() []byte {
 
 // queueAll hands the commands to the driver, with no other caller's between them.
 func (e *Encoder) queueAll(drv driver.Driver, s driver.Stream) error {
-	e.reached = true
+	e.watch.lap(&e.watch.Reserve)
+	err := e.queueEach(drv, s)
+	e.watch.lap(&e.watch.Submit)
+	e.reached, e.whole = true, err == nil
+	return err
+}
+
+func (e *Encoder) queueEach(drv driver.Driver, s driver.Stream) error {
 	for i, step := 0, 1; i < len(e.commands); i += step {
 		var err error
 		if i >= e.preamble {
@@ -155,11 +179,8 @@ func (e *Encoder) queueOne(drv driver.Driver, s driver.Stream, c *command) error
 	switch {
 	case c.kernel != nil:
 		l := &e.launch
-		l.Function, l.SharedBytes = bridge.Function(c.kernel), uint32(c.shape.SharedBytes)
+		l.Function, l.Grid, l.Block, l.SharedBytes = bridge.Function(c.kernel), c.grid, c.block, c.shared
 		l.NumArgs = copy(l.Args[:], e.argsOf(c))
-		for i := range 3 {
-			l.Grid[i], l.Block[i] = uint32(max(c.shape.Grid[i], 1)), uint32(max(c.shape.Block[i], 1))
-		}
 		return drv.Launch(s, l)
 	case c.src.Len() > 0:
 		return drv.Copy(s, c.dst.Addr(), c.src.Addr(), c.dst.Len())

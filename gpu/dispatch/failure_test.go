@@ -1,8 +1,10 @@
 package dispatch_test
 
 import (
+	"bytes"
 	"errors"
 	"math"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -12,6 +14,7 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/gpu/dispatch"
+	"github.com/gpuring/gpuring/gpu/sim"
 	"github.com/gpuring/gpuring/internal/kernels"
 	"github.com/gpuring/gpuring/internal/rig"
 )
@@ -139,6 +142,7 @@ func timed(s *dispatch.Submission)     { s.Timed = true }
 
 var injections = []injection{
 	{"reserving a timing event", "NewEvent", timed, gpuring.ErrRefused},
+	{"asking about a capture", "QueryStream", nil, gpuring.ErrRefused},
 	{"an upload first", "Copy", nil, gpuring.ErrNotSubmitted},
 	{"a scratch fill first", "Fill", noUploads, gpuring.ErrNotSubmitted},
 	{"a launch first", "Launch", nodesOnly, gpuring.ErrNotSubmitted},
@@ -287,15 +291,44 @@ func TestAClosedStreamNeverSettles(t *testing.T) {
 	})
 }
 
-func TestACapturingStreamGivesNoMark(t *testing.T) {
+func TestACapturingStreamIsRefusedWithItsGraphUntouched(t *testing.T) {
 	each(t, func(t *testing.T, b *bench) {
-		_, err := b.s.Capture(func() error {
-			_, err := b.Submit(b.busy(0))
-			return err
+		sub := b.batch(kernels.Blend)
+		graph, err := b.s.Capture(func() error {
+			for _, sub.Timed = range []bool{false, true} {
+				b.refused(sub, dispatch.BadContract, gpuring.ErrCapturing, "captur")
+			}
+			return b.s.Fill(b.scratch, 0)
 		})
-		require.ErrorIs(t, err, gpuring.ErrCapturing)
-		require.NoError(t, as[*dispatch.IndeterminateError](t, err, gpuring.ErrIndeterminate).Settle(b.ctx))
+		require.NoError(t, err)
+		require.NoError(t, errors.Join(b.s.LaunchGraph(graph), b.s.Sync(b.ctx)))
+		require.Equal(t, make([]byte, 4*elements), b.out.Bytes())
+		_, out := b.run(sub)
+		require.Equal(t, blended(0), out)
 	})
+}
+
+func TestAnotherCallerCannotTakeTheLastMarkFromABatch(t *testing.T) {
+	b := newBench(t, rig.Sim, rig.Config{Device: gpu.Options{MaxMarks: 1}}, dispatch.Options{})
+	b.Gate(b.s)
+	inside, rival := make(chan struct{}), make(chan error, 1)
+	go func() {
+		<-inside
+		_, err := b.s.Mark()
+		rival <- err
+	}()
+	require.NoError(t, sim.Intercept(b.Device, func(call string) error {
+		if call == "Launch" {
+			close(inside)
+			rig.Eventually(t, "the rival waits for the stream", func() bool {
+				stacks := make([]byte, 1<<20)
+				return bytes.Contains(stacks[:runtime.Stack(stacks, true)], []byte("gpu.(*Stream).begin("))
+			})
+		}
+		return nil
+	}))
+	b.submit(b.batch(kernels.Blend))
+	require.ErrorIs(t, rig.Receive(t, rival), gpuring.ErrLimit)
 }
 
 func TestAFailureAfterSubmissionCarriesTheLiveMark(t *testing.T) {

@@ -140,6 +140,7 @@ var symbols = map[string][2]string{
 	"Fill":         {"cuMemsetD8Async", "hipMemsetD8Async"},
 	"Launch":       {"cuLaunchKernel", "hipModuleLaunchKernel"},
 	"LaunchGraph":  {"cuGraphLaunch", "hipGraphLaunch"},
+	"QueryStream":  {"cuStreamQuery", "hipStreamQuery"},
 	"Record":       {"cuEventRecord", "hipEventRecord"},
 	"NewEvent":     {"cuEventCreate", "hipEventCreateWithFlags"},
 	"Elapsed":      {"cuEventElapsedTime", "hipEventElapsedTime"},

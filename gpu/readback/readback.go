@@ -26,7 +26,7 @@ type Number interface {
 	~int8 | ~int16 | ~int32 | ~int64 | ~uint8 | ~uint16 | ~uint32 | ~uint64 | ~float32 | ~float64
 }
 
-// State is what became of the latest copy.
+// State is what became of the latest copy. Failed lasts until another one lands.
 type State int
 
 // The states. Before any Begin it is Landed.
@@ -52,12 +52,13 @@ type Readback[T Number] struct {
 	dev    *gpu.Device
 	buffer gpu.Buffer
 
-	// Whoever queues a copy or frees memory holds turn, and owns stages.
-	turn   chan struct{}
-	stages []*stage
+	// Whoever queues a copy or frees memory holds the token of turn, and owns the next fields.
+	turn      chan struct{}
+	stages    []*stage
+	rehearsal *gpu.Stream // finds a Buffer that its user has freed
 
 	mu      sync.Mutex // never held across a driver call, so that Poll cannot block
-	flight  *flight    // nil unless Pending
+	flight  *flight    // nil unless a copy is in flight
 	mark    gpu.Mark
 	values  []T
 	failure error
@@ -78,6 +79,10 @@ type flight struct {
 	from   gpu.Buffer
 	mark   gpu.Mark
 	err    error
+
+	// Made by the first Wait, so that giving the copy up ends the waits.
+	wanted context.Context //nolint:containedctx // only a signal
+	giveUp context.CancelFunc
 }
 
 var (
@@ -102,6 +107,7 @@ func New[T Number](dev *gpu.Device, n int) (*Readback[T], error) {
 		return nil, err
 	}
 	r := &Readback[T]{dev: dev, buffer: buffer, turn: make(chan struct{}, 1)}
+	r.endTurn()
 	for range 2 { // with a spare, moving on from a stalled stream allocates nothing
 		if _, err := r.addStage(); err != nil {
 			return nil, errors.Join(err, r.free())
@@ -155,8 +161,8 @@ func (r *Readback[T]) Begin(s *gpu.Stream, options ...gpu.MarkOption) (begun boo
 	r.mu.Unlock()
 	defer close(f.queued)
 
-	r.turn <- struct{}{}
-	defer func() { <-r.turn }()
+	<-r.turn
+	defer r.endTurn()
 	to, err := r.queue(f, s, options)
 	if err != nil {
 		return false, r.end(f, err)
@@ -167,6 +173,8 @@ func (r *Readback[T]) Begin(s *gpu.Stream, options ...gpu.MarkOption) (begun boo
 	return true, nil
 }
 
+func (r *Readback[T]) endTurn() { r.turn <- struct{}{} }
+
 // queue needs turn.
 func (r *Readback[T]) queue(f *flight, s *gpu.Stream, options []gpu.MarkOption) (*stage, error) {
 	r.mu.Lock()
@@ -175,26 +183,31 @@ func (r *Readback[T]) queue(f *flight, s *gpu.Stream, options []gpu.MarkOption) 
 	if err != nil { // given up already, so the staging may be a later copy's, or freed
 		return nil, err
 	}
-	// A captured copy would write the staging at every run of somebody's graph.
-	if err := bridge.Submit(s, refuseCapture); err != nil {
-		return nil, err
-	}
 	to, err := r.stageFor(s)
 	if err != nil {
 		return nil, err
 	}
-	if err := s.Copy(to.Buffer, r.buffer); err != nil {
+	if r.rehearsal == nil {
+		r.rehearsal = bridge.Rehearsal(s).(*gpu.Stream)
+	}
+	if err := r.rehearsal.Copy(to.Buffer, r.buffer); !errors.Is(err, bridge.ErrRehearsed) {
 		return nil, err
 	}
-	to.stream = s
-	to.mark, err = s.Mark(options...)
+	// A batch is never captured, which would write the staging at every run of a graph.
+	mark, err := batch(s, options, func(drv driver.Driver, h driver.Stream) error {
+		err := drv.Copy(h, to.Addr(), r.buffer.Addr(), to.Len())
+		if err == nil {
+			to.stream, to.mark = s, gpu.Mark{}
+		}
+		return err
+	})
+	if err == nil {
+		to.mark = mark
+	}
 	return to, err
 }
 
-func refuseCapture(drv driver.Driver, s driver.Stream) error {
-	_, err := drv.QueryStream(s)
-	return err
-}
+var batch = bridge.Batch.(bridge.BatchFunc[*gpu.Stream, gpu.MarkOption, gpu.Mark])
 
 // stageFor returns staging that no earlier copy can write after one that is
 // queued on s now. So it adds at most one for each stream that was given up on.
@@ -251,48 +264,81 @@ func (r *Readback[T]) look() {
 	}
 }
 
-// Poll says what became of the latest copy, and with Failed also why. It never
-// blocks, and costs at most one event query.
+// Poll says what became of the latest copy, and with Failed also why. After a
+// failure it says Failed until another copy lands, also while that is in flight.
+// It never blocks, and costs at most one event query.
 func (r *Readback[T]) Poll() (State, error) {
 	r.look()
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	switch {
-	case r.flight != nil:
-		return Pending, nil
 	case r.failure != nil:
 		return Failed, r.failure
+	case r.flight != nil:
+		return Pending, nil
 	}
 	return Landed, nil
 }
 
-// Wait blocks until the latest copy has ended, and returns nil if it landed.
-// It also fails as Mark.Wait does; a copy that is then still in flight stays
-// Pending, to be awaited again or abandoned.
+// Wait blocks until the latest copy has ended or is given up by Abandon or
+// Close, and returns nil if it landed. It also fails as Mark.Wait does; a copy
+// that is then still in flight stays so, to be awaited again or abandoned.
 func (r *Readback[T]) Wait(ctx context.Context) error {
 	if ctx == nil {
 		return loop.ErrNilContext
 	}
 	r.mu.Lock()
 	f, failure := r.flight, r.failure
+	if f != nil && f.wanted == nil {
+		f.wanted, f.giveUp = context.WithCancel(context.Background())
+	}
 	r.mu.Unlock()
 	if f == nil {
 		return failure
 	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(f.wanted, cancel)() //nolint:contextcheck // it ends ctx
+
+	ended, err := f.wait(ctx)
+	if ended {
+		return r.end(f, err)
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.flight != f {
+		return f.err
+	}
+	return err
+}
+
+// wait returns the result of f's mark, or else why the wait ended first.
+func (f *flight) wait(ctx context.Context) (ended bool, err error) {
+	if err := receive(ctx, f.queued); err != nil {
+		return false, err
+	}
+	if err = f.mark.Wait(ctx); err == nil { // with no mark, Begin has ended f
+		return true, nil
+	}
+	if ended, result := f.mark.Poll(); ended {
+		return true, result
+	}
+	return false, err
+}
+
+// receive fails only if it would have had to wait past the end of ctx.
+func receive(ctx context.Context, c <-chan struct{}) error {
 	select {
-	case <-f.queued:
+	case <-c:
+		return nil
+	default:
+	}
+	select {
+	case <-c:
+		return nil
 	case <-ctx.Done():
 		return errs.Interrupted(ctx.Err())
 	}
-	err := f.mark.Wait(ctx) // with no mark, Begin has ended f
-	if err != nil {
-		done, result := f.mark.Poll()
-		if !done {
-			return err
-		}
-		err = result
-	}
-	return r.end(f, err)
 }
 
 // Mark returns the mark of the latest copy that was begun, to await it with a
@@ -333,8 +379,10 @@ func (r *Readback[T]) Abandon() {
 
 // fail needs mu.
 func (r *Readback[T]) fail(err error) {
-	if r.flight != nil {
-		r.flight.err = err
+	if f := r.flight; f != nil {
+		if f.err = err; f.giveUp != nil {
+			f.giveUp()
+		}
 	}
 	r.flight, r.failure = nil, err
 }
@@ -357,7 +405,7 @@ func (r *Readback[T]) Close(ctx context.Context) error {
 	if err := r.lockIdle(ctx); err != nil {
 		return errs.New(gpuring.ErrDoNotReuse, "a copy may still run, so the readback's memory is kept: %w", err)
 	}
-	defer func() { <-r.turn }()
+	defer r.endTurn()
 	return r.free()
 }
 
@@ -371,10 +419,8 @@ func (r *Readback[T]) free() error {
 
 // lockIdle takes turn once the memory can be freed, or fails without it.
 func (r *Readback[T]) lockIdle(ctx context.Context) (err error) {
-	select {
-	case r.turn <- struct{}{}:
-	case <-ctx.Done():
-		return errs.Interrupted(ctx.Err())
+	if err := receive(ctx, r.turn); err != nil {
+		return err
 	}
 	for _, t := range r.stages {
 		switch {
@@ -384,7 +430,7 @@ func (r *Readback[T]) lockIdle(ctx context.Context) (err error) {
 			err = t.stream.Sync(ctx)
 		}
 		if err != nil && r.dev.Err() == nil { // a failed device leaks what it may still use
-			<-r.turn
+			r.endTurn()
 			return err
 		}
 		t.stream, t.mark = nil, gpu.Mark{}

@@ -198,7 +198,10 @@ func TestAfterAnAbandonedCopyTheNextWorks(t *testing.T) {
 		b.Abandon()
 		b.reads(readback.Failed, 3, gpuring.ErrAbandoned)
 		b.begin(b.s, 5)
-		b.reads(readback.Pending, 3, gpuring.ErrAbandoned)
+		state, err := b.Poll() // a failure lasts through the next copy
+		require.Equal(t, readback.Failed, state)
+		require.ErrorIs(t, err, gpuring.ErrAbandoned)
+		require.ErrorIs(t, b.Wait(cancelled()), gpuring.ErrCancelled)
 		open()
 		require.NoError(t, b.Wait(b.ctx))
 		b.reads(readback.Landed, 5, nil)
@@ -217,6 +220,35 @@ func TestAfterAnAbandonedCopyTheNextWorks(t *testing.T) {
 		b.reads(readback.Landed, 7, nil)
 		require.Zero(t, b.Dropped())
 	})
+}
+
+func TestGivingUpACopyEndsItsWaits(t *testing.T) {
+	for want, giveUp := range map[gpuring.Code]func(*bench){
+		gpuring.ErrAbandoned: func(b *bench) { b.Abandon() },
+		gpuring.ErrClosed:    func(b *bench) { _ = b.Close(cancelled()) },
+	} {
+		each(t, func(t *testing.T, b *bench) {
+			b.Gate(b.s)
+			b.begin(b.s, 1)
+			ended := make(chan error, 1)
+			go func() { ended <- b.Wait(b.ctx) }()
+			rig.Eventually(t, "the wait began", func() bool { return b.Device.Stats().PendingWaits == 1 })
+			giveUp(b)
+			require.Equal(t, want, gpuring.CodeOf(rig.Receive(t, ended)))
+		})
+	}
+}
+
+func TestAnEndedContextFailsNothingThatNeedsNoWait(t *testing.T) {
+	b := newBench(t, rig.Sim)
+	for range 20 {
+		b.begin(b.s, 1)
+		require.NoError(t, b.s.Sync(b.ctx))
+		require.NoError(t, b.Wait(cancelled()))
+	}
+	for range 20 {
+		require.NoError(t, b.Close(cancelled()))
+	}
 }
 
 func TestStagingGrowsOnlyWhileAbandonedCopiesRun(t *testing.T) {
