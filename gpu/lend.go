@@ -21,21 +21,25 @@ import (
 var (
 	promptGap = int64(60 * time.Microsecond)  // between two waits of a prompt caller
 	lendFor   = int64(500 * time.Microsecond) // the longest that the seat stays empty
-	lendQueue = 16                            // with more lanes due, other threads should help
+	lendShare = int64(768)                    // of 1024: the most of one thread's time that the callers may need
 	trusted   = int32(8)                      // prompt returns that earn a loan
 )
 
 // promptness is how soon the callers of one stream come back to Wait.
 type promptness struct {
-	leftAt atomic.Int64
-	score  atomic.Int32
+	arrivedAt atomic.Int64
+	leftAt    atomic.Int64
+	share     atomic.Int64 // of their time that they spend away, in 1024ths, smoothed
+	score     atomic.Int32
 }
 
 func (p *promptness) arrive(now int64) {
-	left := p.leftAt.Swap(0)
+	arrived, left := p.arrivedAt.Swap(now), p.leftAt.Swap(0)
 	if left == 0 {
 		return
 	}
+	share := p.share.Load()
+	p.share.Store(share + (min(now-left, promptGap)*1024/max(now-arrived, 1)-share)/4)
 	switch score, gap := p.score.Load(), now-left; {
 	case gap <= promptGap:
 		p.score.Store(min(score+1, 4*trusted))
@@ -59,8 +63,12 @@ type loan struct {
 // mayLend reports whether the round should end, to lend the seat to the one
 // caller that it has served.
 func (k *watch) mayLend() bool {
-	return k.served == 1 && k.desk != nil && k.lastServed.prompt.score.Load() >= trusted &&
-		len(k.due)-k.cursor <= lendQueue && k.count.Load() > 0 && !k.desk.loan.noFuse && !k.dev.loop.Naive()
+	if k.served != 1 || k.desk == nil || k.desk.loan.noFuse || k.dev.loop.Naive() {
+		return false
+	}
+	// Loans run the callers one at a time, so together they must fit one thread.
+	p, others := &k.lastServed.prompt, int64(k.count.Load())
+	return others > 0 && p.score.Load() >= trusted && p.share.Load()*others <= lendShare
 }
 
 // leave gives up the seat: as a loan if that is allowed, or else to the waiter

@@ -70,8 +70,10 @@ func TestWordStreamsSlotsToATask(t *testing.T) {
 				}))
 				waits := r.Reactor.Stats().Waits.Words
 				t.Logf("%d slots read in order, %d while the kernel ran, in %d waits", read, live, waits)
-				require.Positive(t, live)
-				require.Positive(t, waits)
+				if kind.Real() { // elsewhere the kernel is a thread, which a busy host may run first
+					require.Greater(t, live, count/2)
+					require.Positive(t, waits)
+				}
 				require.NoError(t, s.Sync(rig.Context(t)))
 				require.NoError(t, w.Close())
 			})

@@ -2,6 +2,7 @@ package reactor_test
 
 import (
 	"context"
+	"errors"
 	"math"
 	"math/rand/v2"
 	"os"
@@ -194,7 +195,10 @@ func TestSharedWordAcrossProcesses(t *testing.T) {
 		child := exec.CommandContext(ctx, os.Args[0], "-test.run=^TestSharedWordAcrossProcesses$")
 		child.Env = append(os.Environ(), "GPURING_TEST_PRODUCER=1", "GORACE=atexit_sleep_ms=0")
 		child.ExtraFiles = []*os.File{file}
-		require.NoError(t, child.Start())
+		if err = child.Start(); errors.Is(err, unix.ENOEXEC) {
+			t.Skip("an emulated test cannot start itself")
+		}
+		require.NoError(t, err)
 
 		ask, err := r.SharedWord(&words[0])
 		require.NoError(t, err)

@@ -57,7 +57,7 @@ func (a *Alarm) Yield(now int64) {
 	a.yieldedAt = now
 }
 
-// Sleep calls sleep so that it ends at until, unless next, which is read once
+// Sleep calls sleep so that it ends by until, unless next, which is read once
 // RingBy would ring, is earlier. A negative length means no end.
 func (a *Alarm) Sleep(now, until int64, next func() int64, sleep func(ns int64, handoff bool)) {
 	handoff := until-now >= timeSlice || Handoff
@@ -69,6 +69,7 @@ func (a *Alarm) Sleep(now, until int64, next func() int64, sleep func(ns int64, 
 			now = host.Now()
 		}
 	}
+	until = now + pace.Nap(until-now)
 	a.until.Store(until)
 	if ns := until - now; ns > 0 && next() >= until {
 		if until == host.Never {

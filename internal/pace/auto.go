@@ -16,6 +16,7 @@ var (
 	landing   = 60 * us   // a deeper one ends at least this long before its aim
 	longest   = 2600 * us // bounds a sleep, so that work which got shorter is noticed
 	deepFrom  = 700 * us  // below this, shallow sleeps in a row are cheaper than a deep one
+	warmUpTo  = 8 * ms    // below this length, the slow launch after a deep sleep shows
 	longWait  = 8 * ms    // from here on a bell is as prompt as naps, and cheaper
 	mostNap   = 10 * ms
 	backstop  = 50 * ms
@@ -30,6 +31,14 @@ var (
 // grows with the nap and CPU with the number of naps; the root balances them.
 func napAfter(t int64) int64 {
 	return min(max(root(t), t/32, leastNap), mostNap)
+}
+
+// Nap returns how much of a sleep to take in one go.
+func Nap(sleep int64) int64 {
+	if sleep <= shallow || sleep >= deepFrom {
+		return sleep
+	}
+	return sleep / ((sleep + shallow - 1) / shallow)
 }
 
 func root(t int64) int64 { return int64(math.Sqrt(float64(max(t, 0)) * float64(napScale))) }
@@ -48,7 +57,8 @@ func (w *Wait) auto(now int64, c Conditions) Step {
 	budget := min(40*us+g.mid/16, 200*us)
 	spin := c.MaySpin && !c.Fed && int64(c.Streams) <= fewLanes && g.samples > 0 && late-early <= budget
 	w.relaxed, w.fed = !spin, c.Fed
-	nap := max(root(spread/2), spread/100, leastNap)
+	width := late - early
+	nap := max(root(width*3/10), width/160, leastNap)
 	if c.Fed {
 		// The GPU has more to do, so a late look costs it nothing.
 		nap = max(nap, min(g.mid/12, 200*us))
@@ -58,11 +68,12 @@ func (w *Wait) auto(now int64, c Conditions) Step {
 	var sleep int64
 	switch left := early - age; {
 	case spin && age < late+spinPast:
-		sleep = taper(left-guard, budget, c.Lateness)
+		sleep = taper(left-guard, budget, g.mid < warmUpTo, c.Lateness)
 	case left > nap:
-		sleep = max(left-c.Lateness.Of(left)/2, left/2)
+		sleep = max(left-c.Lateness.Of(Nap(left))/2, left/2)
 	case age < late:
-		sleep = w.unlessBell(nap)
+		// Old, long samples must not set the nap of work that has got short.
+		sleep = w.unlessBell(min(nap, 4*napAfter(age)))
 	default:
 		sleep = w.unlessBell(max(napAfter(age-late), min(nap, mostNap)))
 	}
@@ -70,10 +81,6 @@ func (w *Wait) auto(now int64, c Conditions) Step {
 		sleep = min(sleep, backstop)
 	} else if bound := min(max(longest, age/32), mostNap); sleep > bound {
 		sleep = min(bound, sleep/2)
-	}
-
-	if sleep > shallow && early-age < deepFrom && age < early && int64(c.Streams) <= fewLanes {
-		sleep /= (sleep + shallow - 1) / shallow
 	}
 
 	at := now + sleep
@@ -101,9 +108,10 @@ func (w *Wait) unlessBell(nap int64) int64 {
 }
 
 // taper returns the next of the sleeps that together end just before left has
-// passed, or 0 to spin. It never leaves more than budget to the spin.
-func taper(left, budget int64, l *Lateness) int64 {
-	if left > shallow && left < deepFrom {
+// passed, or 0 to spin. It never leaves more than budget to the spin. With
+// warm, all of them are shallow.
+func taper(left, budget int64, warm bool, l *Lateness) int64 {
+	if left > shallow && (warm || left < deepFrom) {
 		// The naps are equal, and the last is planned from its predecessor's end.
 		return left/((left+shallow-1)/shallow) - min(l.Of(shallow)/2, left/8)
 	}

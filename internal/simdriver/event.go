@@ -193,13 +193,13 @@ func (b *bell) Close() {
 	b.fd = -1
 }
 
+var one = binary.NativeEndian.AppendUint64(nil, 1)
+
 func (b *bell) ring() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.fd >= 0 && !b.rung.Swap(true) {
-		var one [8]byte
-		binary.NativeEndian.PutUint64(one[:], 1)
-		_, _ = unix.Write(b.fd, one[:]) // a full counter is a wake-up already
+		_, _ = unix.Write(b.fd, one) // a full counter is a wake-up already
 	}
 }
 

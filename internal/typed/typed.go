@@ -13,7 +13,7 @@ func Word(text string) string {
 		if r >= '！' && r <= '～' {
 			r += '!' - '！'
 		}
-		if r == 'µ' || r == 'μ' {
+		if r == 'µ' || unicode.ToLower(r) == 'μ' {
 			return 'u'
 		}
 		if unicode.IsLetter(r) || unicode.IsDigit(r) {
