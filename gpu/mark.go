@@ -68,8 +68,13 @@ func (m Mark) OnRelease(fn func(error)) error {
 	}})
 }
 
-// WaitAll blocks until every mark has ended or ctx does, and returns the first
-// error in the order of marks.
+// WaitAll returns nil once every mark is done. It fails as soon as one mark has
+// failed, with that error, or as Wait does. The work of the others may then still
+// run: see OnRelease.
+//
+// Marks that are all of one device are awaited in turn, as by Wait. A lost or
+// closed device ends them all at once, but a stream that is closed meanwhile is
+// noticed in its turn.
 func WaitAll(ctx context.Context, marks ...Mark) error {
 	return loop.WaitAll(ctx, len(marks), func(i int) loop.Op { return loop.Op(marks[i].Op()) })
 }
@@ -94,6 +99,10 @@ func (m *marks) Glance(seq uint64) (bool, error) {
 	}
 	return (*Stream)(m).glance(seq, waitDoubt)
 }
+
+func (m *marks) Known(seq uint64) (bool, error) { return (*Stream)(m).result(seq) }
+
+func (m *marks) Kin() any { return m.dev }
 
 func (m *marks) Wait(ctx context.Context, seq uint64) error { return (*Stream)(m).wait(ctx, seq) }
 

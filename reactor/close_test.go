@@ -30,7 +30,7 @@ func (s *subject) pendEveryForm() (blocked []<-chan error, callbacks inbox) {
 	require.NoError(s.t, op.OnDoneContext(ctx, callbacks.put))
 	_, err := s.AfterFunc(time.Hour, callbacks.put)
 	require.NoError(s.t, err)
-	s.until(func() bool { return s.Stats().Timers == 8 })
+	s.until(func() bool { return s.Stats().Timers == 9 })
 	return blocked, callbacks
 }
 
@@ -63,7 +63,7 @@ func TestCloseGivesEveryWaitOneResult(t *testing.T) {
 					s.wantCode(gpuring.ErrClosed, <-c)
 				}
 				require.Zero(t, s.Stats().Timers)
-				require.Equal(t, uint64(8), s.Stats().Waits.Timers)
+				require.Equal(t, uint64(9), s.Stats().Waits.Timers)
 			})
 		})
 	}

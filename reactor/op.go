@@ -47,8 +47,9 @@ func (o Op) Predicted() (at time.Time, ok bool) {
 	return host.Time(ns), true
 }
 
-// WaitAll blocks until every op has ended or ctx does, and returns the first
-// error in the order of ops.
+// WaitAll returns nil once every op has ended well. It fails as soon as one op has
+// failed, with that error, or as Wait does. The others then go on, and keep their
+// buffers. Marks that are all of one device are awaited as by gpu.WaitAll.
 func WaitAll(ctx context.Context, ops ...Op) error {
 	return loop.WaitAll(ctx, len(ops), func(i int) loop.Op { return loop.Op(ops[i]) })
 }

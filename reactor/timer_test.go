@@ -256,14 +256,11 @@ func TestWaitAllOfTimers(t *testing.T) {
 		require.NoError(t, s.next(s.blocking(func() error { return reactor.WaitAll(ctx, ops...) })))
 		require.GreaterOrEqual(t, s.Now().Sub(began), 3*time.Millisecond)
 
-		last := s.After(time.Millisecond)
-		s.wantCode(gpuring.ErrInvalid, s.next(s.blocking(func() error { return reactor.WaitAll(ctx, reactor.Op{}, last) })))
-		done, _ := last.Poll()
-		require.True(t, done, "an error ended the wait for the rest")
+		s.wantCode(gpuring.ErrInvalid, reactor.WaitAll(ctx, s.After(time.Hour), reactor.Op{}))
 
 		brief, cancel := context.WithTimeout(ctx, time.Millisecond)
 		defer cancel()
-		s.wantCode(gpuring.ErrTimeout, reactor.WaitAll(brief, s.After(time.Hour), reactor.Op{}))
+		s.wantCode(gpuring.ErrTimeout, reactor.WaitAll(brief, s.After(time.Hour), s.After(time.Minute)))
 		require.Zero(t, s.Stats().Timers)
 	})
 }

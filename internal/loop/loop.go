@@ -74,6 +74,8 @@ type Loop struct {
 	released []<-chan struct{} // written under shut
 	advance  sync.Mutex        // held by the goroutine that runs a virtual loop
 
+	gathering atomic.Pointer[gathering] // spare
+
 	mu       sync.Mutex
 	refusal  error // why no new work is accepted
 	stopping bool  // all results are in, and the thread may finish

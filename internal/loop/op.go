@@ -26,6 +26,10 @@ type Source interface {
 // Blocker is a Source that has its own way to block a goroutine.
 type Blocker interface {
 	Wait(ctx context.Context, id uint64) error
+	// Known is Poll from what has been seen already.
+	Known(id uint64) (done bool, err error)
+	// Kin is equal for sources that a fault ends together.
+	Kin() any
 }
 
 // Glancer is a Source whose Poll enters code that may not return.
@@ -56,12 +60,11 @@ var errZeroOp = errs.New(gpuring.ErrInvalid, "the zero Op or Mark cannot be awai
 
 type noSource struct{}
 
-func (noSource) Loop() *Loop                        { return nil }
-func (noSource) Poll(uint64) (bool, error)          { return true, errZeroOp }
-func (noSource) Subscribe(uint64, *Waiter) error    { return errZeroOp }
-func (noSource) Unsubscribe(uint64, *Waiter) bool   { return false }
-func (noSource) Predict(uint64) (int64, bool)       { return 0, false }
-func (noSource) Wait(context.Context, uint64) error { return errZeroOp }
+func (noSource) Loop() *Loop                      { return nil }
+func (noSource) Poll(uint64) (bool, error)        { return true, errZeroOp }
+func (noSource) Subscribe(uint64, *Waiter) error  { return errZeroOp }
+func (noSource) Unsubscribe(uint64, *Waiter) bool { return false }
+func (noSource) Predict(uint64) (int64, bool)     { return 0, false }
 
 // Errors that several packages return.
 var (
@@ -165,15 +168,13 @@ func (o Op) Chan() <-chan error {
 	return w.Ch
 }
 
-// WaitAll blocks until each of n ops has ended, and returns the first error.
-func WaitAll(ctx context.Context, n int, op func(int) Op) error {
-	var first error
-	for i := range n {
-		if err := op(i).Wait(ctx); first == nil {
-			first = err
-		}
+// glance is Poll before a wait.
+func (o Op) glance() (done bool, err error) {
+	src, id := o.Source()
+	if g, ok := src.(Glancer); ok {
+		return g.Glance(id)
 	}
-	return first
+	return src.Poll(id)
 }
 
 // WaitAny blocks until one of n ops has ended, and returns its index and
@@ -186,12 +187,7 @@ func WaitAny(ctx context.Context, n int, op func(int) Op) (int, error) {
 		return -1, errs.New(gpuring.ErrInvalid, "WaitAny was given nothing to wait for")
 	}
 	for i := range n {
-		src, id := op(i).Source()
-		poll := src.Poll
-		if g, ok := src.(Glancer); ok {
-			poll = g.Glance
-		}
-		if done, err := poll(id); done {
+		if done, err := op(i).glance(); done {
 			return i, err
 		}
 	}
