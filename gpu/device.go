@@ -153,8 +153,28 @@ func (d *Device) Poison(cause error) {
 	if cause == nil {
 		cause = errors.New("poisoned with no cause given")
 	}
-	if err := errs.New(gpuring.ErrDeviceLost, "device %v is lost: %w", d, cause); d.fail(err) {
+	if err := d.lost(cause); d.fail(err) {
 		d.loop.Warn(err)
+	}
+}
+
+func (d *Device) lost(cause error) error {
+	return errs.New(gpuring.ErrDeviceLost, "device %v is lost: %w", d, cause)
+}
+
+// lose is Poison for a caller inside the gate. It warns from elsewhere, since
+// OnWarning may close the device, which waits for all who are inside.
+func (d *Device) lose(cause error) {
+	err, virtual := d.lost(cause), d.loop.Virtual()
+	if virtual { // a goroutine would make it nondeterministic; this runs before the waits' callbacks
+		d.loop.Deliver(&loop.Waiter{Fn: func(error) {
+			if d.fail(err); errors.Is(d.Err(), err) {
+				d.loop.Warn(err)
+			}
+		}}, nil)
+	}
+	if d.fail(err) && !virtual {
+		go d.loop.Warn(err)
 	}
 }
 
@@ -185,7 +205,7 @@ func (d *Device) allStreams() []*Stream {
 // is fatal.
 func (d *Device) checked(err error) error {
 	if err != nil && errors.Is(err, gpuring.ErrDeviceLost) {
-		d.Poison(err)
+		d.lose(err)
 		return d.Err()
 	}
 	return err

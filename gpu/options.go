@@ -14,7 +14,8 @@ type Options struct {
 	// Plan is how marks are waited for, unless their Point has its own.
 	Plan plan.Plan
 	// OnReport gets the account of each watched mark, on whichever goroutine saw
-	// it done. It must not block.
+	// it done. That goroutine may be serving other waits, so it must not block: it
+	// may queue work, but not wait for a mark or close the device or the reactor.
 	OnReport func(point string, r plan.Report)
 
 	// Seats is how many callers of Wait may sleep and spin on their own threads

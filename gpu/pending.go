@@ -73,13 +73,26 @@ func (s *Stream) query(e driver.Event) (done bool) {
 	// Some HIP runtimes refuse queries while any thread captures. After any other
 	// failure the mark's state cannot be known, so its memory is never safe.
 	if err != nil && !errors.Is(err, gpuring.ErrCapturing) {
-		s.dev.Poison(err)
+		s.dev.lose(err)
 	}
 	return done && err == nil
 }
 
 // finish ends the marks up to seq, which was seen done at now, perhaps by a watch.
 func (s *Stream) finish(seq uint64, now int64, by *watch) {
+	var owed account
+	s.complete(seq, now, by, &owed)
+	s.dev.report(&owed)
+}
+
+// account is what OnReport is owed. Its site is nil if that is nothing.
+type account struct {
+	site   *site
+	report plan.Report
+}
+
+// complete is finish, but leaves the report to its caller.
+func (s *Stream) complete(seq uint64, now int64, by *watch, owed *account) {
 	d := s.dev
 	s.mu.Lock()
 	first := s.done.Load() + 1
@@ -87,14 +100,13 @@ func (s *Stream) finish(seq uint64, now int64, by *watch) {
 		s.mu.Unlock()
 		return
 	}
-	var report plan.Report
 	var watched *site
 	var watchedSeq uint64
 	for i := range s.lanes {
 		if ln := &s.lanes[i]; ln.waiters > 0 && ln.begun && reached(seq, ln.seq) && (watched == nil || ln.seq != watchedSeq) {
 			watched, watchedSeq = s.slot(ln.seq).site, ln.seq
 			watched.mu.Lock()
-			report, s.lastEnd = ln.wait.Done(now, &watched.estimate)
+			owed.report, s.lastEnd = ln.wait.Done(now, &watched.estimate)
 			watched.mu.Unlock()
 		}
 	}
@@ -125,24 +137,24 @@ func (s *Stream) finish(seq uint64, now int64, by *watch) {
 	}
 	d.loop.Run(&callbacks)
 	s.mu.Unlock()
-
-	if watched != nil {
-		d.report(watched.point, report)
-	}
+	owed.site = watched
 }
 
-func (d *Device) report(point string, r plan.Report) {
-	if d.options.OnReport != nil {
-		d.loop.Guard(func() { d.options.OnReport(point, r) })
+func (d *Device) report(a *account) {
+	if d.options.OnReport != nil && a.site != nil {
+		d.loop.Guard(func() { d.options.OnReport(a.site.point, a.report) })
 	}
 }
 
 // catchUpBatch bounds the marks that end under one hold of a stream's lock.
 const catchUpBatch = 512
 
-// catchUp finishes the marks that are done, up to a batch, by bisection. The
-// caller is inside the gate and holds no lock.
-func (s *Stream) catchUp(now int64, by *watch) {
+// catchUp finishes the marks that are done, up to a batch. The caller is inside
+// the gate and holds no lock.
+func (s *Stream) catchUp(now int64, by *watch) { s.finish(s.lastDone(), now, by) }
+
+// lastDone finds the end of that batch by bisection.
+func (s *Stream) lastDone() uint64 {
 	s.mu.Lock()
 	done := s.done.Load()
 	open := min(s.last-done, catchUpBatch) // marks after done whose state is unknown
@@ -161,10 +173,10 @@ func (s *Stream) catchUp(now int64, by *watch) {
 			open = step - 1
 		}
 	}
-	s.finish(done, now, by)
+	return done
 }
 
-// fail ends every pending mark with err, for good.
+// fail ends every pending mark, and every wait on a word, with err, for good.
 func (s *Stream) fail(err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -188,6 +200,10 @@ func (s *Stream) fail(err error) {
 		}
 	}
 	s.dev.loop.Run(&callbacks)
+	for w := range s.words {
+		w.gauge.Fail(err)
+	}
+	s.words = nil
 }
 
 // seek notes that somebody wants to know of a pending mark, which puts the

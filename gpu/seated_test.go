@@ -1,5 +1,7 @@
 package gpu
 
+import "math/bits"
+
 // Seated returns how many callers of Wait hold a seat, over all devices.
 func Seated() int { return int(seated.Load()) }
 
@@ -10,3 +12,9 @@ func Looped(m Mark) bool {
 	defer m.stream.mu.Unlock()
 	return m.stream.lanes[loopLane].waiters > 0
 }
+
+// QuerySlots is how many queries can be inside a device's driver.
+var QuerySlots = bits.OnesCount64(querySlots)
+
+// GateClosed reports whether d's release has begun.
+func GateClosed(d *Device) bool { return d.gate.busy.Load()&gateClosed != 0 }

@@ -46,6 +46,7 @@ type Stream struct {
 	events   [2][]driver.Event
 	blocking map[driver.Event]int // events that a blocking wait is inside
 	word     flagWord             // set once, with the right to submit too
+	words    map[*Word]struct{}   // of NewWord, and open; Gauge.Mu is taken after mu
 	lanes    [2]lane
 	bell     bellState
 	lastEnd  int64  // when the last watched mark ended
@@ -250,16 +251,18 @@ func (s *Stream) markAfter(ctx context.Context, site *site, work func(driver.Dri
 	if err != nil {
 		return Mark{}, err
 	}
+	d, seq := s.dev, s.last+1
+	var owed account
+	defer d.report(&owed) // last, since OnReport may queue work on s
 	defer s.end(gateSlot)
 
-	d, seq := s.dev, s.last+1
 	var word uint64
 	if site.band.Park == plan.Flag && d.info.Words {
 		if word, err = s.flagWord(); err != nil {
 			return Mark{}, d.checked(err)
 		}
 	}
-	event, err := s.takeEvent(site.eventKind(), now)
+	event, err := s.takeEvent(site.eventKind(), now, &owed)
 	if err != nil {
 		return Mark{}, d.checked(err)
 	}
@@ -305,12 +308,12 @@ func (s *Stream) flagWord() (uint64, error) {
 }
 
 // takeEvent returns an event for one more mark, if the limit allows one.
-func (s *Stream) takeEvent(kind driver.EventKind, now int64) (driver.Event, error) {
+func (s *Stream) takeEvent(kind driver.EventKind, now int64, owed *account) (driver.Event, error) {
 	// Marks that nobody awaits are found done only here. Looking each time their
 	// number doubles keeps both the queries and the events few.
 	limit := uint64(s.dev.options.MaxMarks)
 	if pending := s.last - s.done.Load(); pending >= limit || pending >= 8 && pending&(pending-1) == 0 {
-		s.catchUp(now, nil)
+		s.complete(s.lastDone(), now, nil, owed)
 		if err := s.err(); err != nil {
 			return 0, err
 		}

@@ -157,7 +157,7 @@ func (s *Stream) block(seq uint64, began int64) error {
 		return err
 	}
 	t := s.seek(seq, began)
-	event, point := t.event, t.site.point
+	event, site := t.event, t.site
 	if s.blocking == nil {
 		s.blocking = map[driver.Event]int{}
 	}
@@ -170,7 +170,7 @@ func (s *Stream) block(seq uint64, began int64) error {
 		time.Sleep(time.Millisecond)
 	}
 	if err != nil && !errors.Is(err, gpuring.ErrCapturing) {
-		d.Poison(err)
+		d.lose(err)
 	}
 	now := d.loop.Now()
 	s.mu.Lock()
@@ -187,6 +187,6 @@ func (s *Stream) block(seq uint64, began int64) error {
 	}
 	d.tally.served[deskLane].Add(1)
 	d.tally.waited.Observe(now - began)
-	d.report(point, pace.Blocked(began, now))
+	d.report(&account{site, pace.Blocked(began, now)})
 	return nil
 }

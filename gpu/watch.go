@@ -37,6 +37,8 @@ type watch struct {
 	served     int // waiters that it has given results
 	lastServed *Stream
 	eagerAt    int64
+	retryAt    int64 // the gate was full, so no look is due before this
+	rang       bool  // a bell was taken, and its looks are still owed
 }
 
 func (k *watch) init(d *Device, alarm *loop.Alarm) (err error) {
@@ -114,7 +116,7 @@ const eagerEvery = int64(5 * time.Microsecond)
 
 // round looks at the lanes that are due. After a bell, or if eager, all are.
 func (k *watch) round(now int64, eager bool) {
-	rang := k.belled.Load() && k.bell.Take()
+	rang := k.belled.Load() && k.bell.Take() || k.rang
 	if eager = eager && now >= k.eagerAt && k.count.Load() > 0 && k.cursor == len(k.due); eager {
 		k.eagerAt = now + int64(k.count.Load())*eagerEvery
 	}
@@ -123,7 +125,10 @@ func (k *watch) round(now int64, eager bool) {
 	}
 	d := k.dev
 	slot, ok := d.gate.enter(querySlots, now)
-	if !ok {
+	if k.rang = rang && !ok; !ok {
+		if k.retryAt = now + gateRetry; d.Err() != nil { // no lane has a waiter left
+			k.cursor, k.rang = len(k.due), false
+		}
 		return
 	}
 	defer d.gate.leave(slot)
@@ -139,16 +144,19 @@ func (k *watch) round(now int64, eager bool) {
 	}
 }
 
+// gateRetry is how long a watch sleeps when a stuck driver holds every slot.
+const gateRetry = int64(time.Millisecond)
+
 // roundBatch ends a round early, so that the waiters it has served run soon, and
 // while their memory is in the cache.
 const roundBatch = 256
 
 // dueAt returns when the thread next has a lane to look at.
 func (k *watch) dueAt() int64 {
-	if k.cursor < len(k.due) {
-		return 0
+	if k.cursor < len(k.due) || k.rang {
+		return k.retryAt
 	}
-	return k.next.Load()
+	return max(k.next.Load(), k.retryAt)
 }
 
 func (k *watch) takeDue(now int64, all bool) {

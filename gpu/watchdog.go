@@ -34,6 +34,7 @@ type watchdog struct {
 
 	mu     sync.Mutex
 	probes []*func() error
+	slow   bool // the timer was last set for longer than probeEvery
 }
 
 func (g *watchdog) init(d *Device) {
@@ -57,11 +58,15 @@ func (g *watchdog) arm() {
 func (g *watchdog) set() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	g.setLocked()
+}
+
+func (g *watchdog) setLocked() {
 	period := g.period
 	if len(g.probes) > 0 {
 		period = min(period, probeEvery)
 	}
-	if g.real != nil {
+	if g.slow = period > probeEvery; g.real != nil {
 		g.real.Reset(period)
 	} else if g.virtual.After(period) != nil {
 		g.armed.Store(false)
@@ -88,10 +93,10 @@ func (d *Device) AddProbe(probe func() error) (remove func()) {
 	}
 	g.mu.Lock()
 	g.probes = append(slices.Clip(g.probes), &probe)
-	g.mu.Unlock()
-	if g.armed.Load() {
-		g.set()
+	if g.slow && g.armed.Load() { // setting it each time would put the tick off for ever
+		g.setLocked()
 	}
+	g.mu.Unlock()
 	return func() {
 		g.mu.Lock()
 		defer g.mu.Unlock()

@@ -63,6 +63,14 @@ func (s *Stream) NewWord(options ...MarkOption) (*Word, error) {
 		return nil, err
 	}
 	w.p = (*uint64)(unsafe.Pointer(&w.buffer.host[0]))
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.err() == nil { // otherwise its first reading fails
+		if s.words == nil {
+			s.words = map[*Word]struct{}{}
+		}
+		s.words[w] = struct{}{}
+	}
 	return w, nil
 }
 
@@ -94,7 +102,7 @@ func (w *Word) Store(value uint64) error {
 // wrap-around, so the word may skip values. An Op that has ended stays so.
 //
 // If the device is poisoned, or it, the stream or the word is closed, the Op ends
-// with that error, within 10 ms. It ends with gpuring.ErrStalled if the stream has
+// with that error at once. It ends with gpuring.ErrStalled if the stream has
 // no work and the word stands still for Options.StallAfter; later Ops are served
 // as usual. The limits are reactor.MaxWatched and reactor.MaxWordWaits.
 func (w *Word) Reach(value uint64) reactor.Op {
@@ -108,6 +116,9 @@ func (w *Word) Reach(value uint64) reactor.Op {
 // does: the GPU must be done with it. It may be called again.
 func (w *Word) Close() error {
 	w.gauge.Fail(loop.ErrWordClosed)
+	w.stream.mu.Lock()
+	delete(w.stream.words, w)
+	w.stream.mu.Unlock()
 	w.parked.Lock()
 	defer w.parked.Unlock()
 	return w.buffer.Free()

@@ -36,7 +36,8 @@ type Options struct {
 	// Logger gets the warnings. The default is slog.Default().
 	Logger *slog.Logger
 	// OnWarning also gets them, as coded errors, on any goroutine: a fallback,
-	// a callback's panic, a stalled or lost device. It must not block.
+	// a callback's panic, a stalled or lost device. It must not block, except to
+	// close a device that it is told is lost, or that device's reactor.
 	OnWarning func(error)
 
 	// MaxTimers is the most pending timers. The default is 4,194,304.

@@ -104,8 +104,9 @@ func (l *Loop) wait(ns int64, handoff bool) {
 	var err error
 	if l.completions, err = l.poller.Wait(ns, handoff, l.completions); err != nil {
 		err = errs.New(gpuring.ErrClosed, "the reactor closed itself, because its %s failed: %w", l.backend, err)
-		l.Warn(err)
 		l.beginClose(err)
+		l.inTurn.Store(true) // OnWarning may call Close, which must not wait for this thread
+		l.Warn(err)
 		l.abandonRequests()
 	}
 }
