@@ -43,7 +43,7 @@ func newDesk(d *Device) (*desk, error) {
 		waker.Close()
 		return nil, err
 	}
-	k.watch.desk = k
+	k.desk = k
 	k.seat <- struct{}{}
 	k.sleepFn = func(ns int64, handoff bool) { waker.Sleep(ns, handoff) }
 	k.nextFn = func() int64 {
