@@ -144,6 +144,10 @@ func BenchmarkPendingMarks(b *testing.B) {
 			for b.Loop() {
 				r := rig.New(b, rig.Sim, rig.Config{})
 				pending := newBacklog(r, streams)
+				pending.build(b, streams) // lets the runtime start the threads that any wait needs
+				pending.release()
+				<-pending.drained
+				runtime.GC()
 				bytes, goroutines, threads := liveBytes(), runtime.NumGoroutine(), pprof.Lookup("threadcreate").Count()
 				pending.build(b, marks)
 				b.ReportMetric(float64(liveBytes()-bytes)/marks, "B/mark")
@@ -175,13 +179,19 @@ func BenchmarkCompletions(b *testing.B) {
 					}
 					count(err)
 				}
-				for b.Loop() {
+				drain := func() {
 					require.NoError(b, r.Reactor.Post(func() {
 						pending.build(b, marks)
 						pending.release()
+						runtime.GC() // or the set-up's collection would run on into the measurement
 						began = time.Now()
 					}))
 					<-pending.drained
+				}
+				drain() // warms the pools
+				total = 0
+				for b.Loop() {
+					drain()
 				}
 				each := float64(total) / float64(b.N*marks)
 				b.ReportMetric(each, "ns/completion")

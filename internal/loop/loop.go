@@ -174,8 +174,9 @@ func (l *Loop) Run(q *List) {
 	l.mu.Lock()
 	closed := l.closed
 	if !closed {
-		l.ready.splice(q)
-		l.due.Store(0)
+		if l.ready.splice(q); l.due.Load() != 0 { // a store costs ten loads
+			l.due.Store(0)
+		}
 	}
 	l.mu.Unlock()
 	l.RingBy(0)

@@ -131,7 +131,7 @@ func (w *Wait) autoSample(now int64, e *Estimate) (end int64) {
 	seen, age := w.seenAt-w.start, now-w.start
 	gap := age - seen
 	tight := 5 * us
-	if w.relaxed || age > g.high+spinPast {
+	if r.Outcome != plan.Immediate && (w.relaxed || age > g.high+spinPast) {
 		tight = max(3*napAfter(age), 100*us)
 	}
 
