@@ -118,6 +118,9 @@ func (d *device) poison(cause string) {
 	}
 }
 
+// maxPoints counts each name once for each plan.
+const maxPoints = 4096
+
 func (d *device) point(name, text string) (uint64, error) {
 	key := pointKey{name: name}
 	var own plan.Plan
@@ -134,8 +137,8 @@ func (d *device) point(name, text string) (uint64, error) {
 		return 0, badHandle(d, d.handle)
 	case p != nil:
 		return p.handle, nil
-	case len(d.points) >= gpu.MaxPoints:
-		return 0, errs.New(gpuring.ErrLimit, "device %v has %d points, which is the most", d, gpu.MaxPoints)
+	case len(d.points) >= maxPoints:
+		return 0, errs.New(gpuring.ErrLimit, "device %v has %d points, which is the most", d, maxPoints)
 	}
 	p := &point{Point: d.Point(name)}
 	if err := p.Err(); err != nil {

@@ -133,7 +133,7 @@ func TestPointsAndStreamsPastTheirLimitsAreRefused(t *testing.T) {
 	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
 		d, s := c.Device, c.Stream()
 		first := d.Point(strings.Repeat("n", 256))
-		for i := 1; i < gpu.MaxPoints; i++ {
+		for i := 1; i < 4096; i++ {
 			require.NoError(t, d.Point(strconv.Itoa(i)).Err())
 		}
 		for _, refused := range []*gpu.Point{d.Point("one more"), d.Point(strings.Repeat("n", 257))} {
@@ -144,7 +144,7 @@ func TestPointsAndStreamsPastTheirLimitsAreRefused(t *testing.T) {
 		require.Same(t, first, d.Point(strings.Repeat("n", 256)))
 		require.NoError(t, s.Sync(rig.Context(t), first))
 
-		for range gpu.MaxStreams - 1 {
+		for range 4096 - 1 {
 			got(d.Adopt(0))
 		}
 		before, _ := c.Live()

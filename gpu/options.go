@@ -45,8 +45,8 @@ type Options struct {
 
 // The fixed limits of one device. Past them a call fails with gpuring.ErrLimit.
 const (
-	MaxStreams = 4096
-	MaxPoints  = 4096
+	maxStreams = 4096
+	maxPoints  = 4096
 )
 
 // filled checks o and fills in its defaults.

@@ -58,7 +58,7 @@ func newPoint(d *Device, name string, p plan.Plan) *Point {
 }
 
 // Point returns the point of that name, which it makes on first use, with the
-// device's plan. Past MaxPoints names, or 256 bytes of name, it returns a point
+// device's plan. Past 4,096 names, or 256 bytes of name, it returns a point
 // whose Err is gpuring.ErrLimit.
 func (d *Device) Point(name string) *Point {
 	if len(name) > maxPointName {
@@ -68,8 +68,8 @@ func (d *Device) Point(name string) *Point {
 	defer d.mu.Unlock()
 	p := d.points[name]
 	if p == nil {
-		if len(d.points) >= MaxPoints {
-			return &Point{err: errs.New(gpuring.ErrLimit, "point %q is refused: device %v has %d, which is the most", name, d, MaxPoints)}
+		if len(d.points) >= maxPoints {
+			return &Point{err: errs.New(gpuring.ErrLimit, "point %q is refused: device %v has %d, which is the most", name, d, maxPoints)}
 		}
 		p = newPoint(d, name, d.options.Plan)
 		d.points[name] = p

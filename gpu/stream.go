@@ -63,7 +63,7 @@ const firstSeq = math.MaxUint64 - 20
 func reached(counter, seq uint64) bool { return int64(counter-seq) >= 0 }
 
 // NewStream makes a stream that does not synchronise with the default one.
-// Past MaxStreams it fails with gpuring.ErrLimit.
+// Past 4,096 streams it fails with gpuring.ErrLimit.
 func (d *Device) NewStream() (*Stream, error) { return d.addStream(false, d.driver.NewStream) }
 
 // Adopt serves a stream that was made elsewhere, from its raw handle. 0 and 1
@@ -106,8 +106,8 @@ func (d *Device) register(s *Stream) error {
 	if err := d.Err(); err != nil {
 		return err
 	}
-	if len(d.streams) >= MaxStreams {
-		return errs.New(gpuring.ErrLimit, "device %v has %d streams, which is the most", d, MaxStreams)
+	if len(d.streams) >= maxStreams {
+		return errs.New(gpuring.ErrLimit, "device %v has %d streams, which is the most", d, maxStreams)
 	}
 	d.lastStream++
 	s.id = d.lastStream

@@ -104,7 +104,7 @@ func (w *Word) Store(value uint64) error {
 // If the device is poisoned, or it, the stream or the word is closed, the Op ends
 // with that error at once. It ends with gpuring.ErrStalled if the stream has
 // no work and the word stands still for Options.StallAfter; later Ops are served
-// as usual. The limits are reactor.MaxWatched and reactor.MaxWordWaits.
+// as usual. Its limits are those of reactor.Word.Reach.
 func (w *Word) Reach(value uint64) reactor.Op {
 	w.gauge.Mu.Lock()
 	defer w.gauge.Mu.Unlock()

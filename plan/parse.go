@@ -118,8 +118,8 @@ func (p *parser) skip(token string) bool { return p.peek(0) == token && p.take()
 
 // band reads band i into plan, with the separator after it.
 func (p *parser) band(plan *Plan, i int) (err error) {
-	if i == MaxBands {
-		return fmt.Errorf("a plan has at most %d bands", MaxBands)
+	if i == maxBands {
+		return fmt.Errorf("a plan has at most %d bands", maxBands)
 	}
 	plan.last = i
 	b := &plan.bands[i]

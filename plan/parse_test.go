@@ -160,7 +160,7 @@ func TestAnyPlanParsesToItsFieldsAndRoundTrips(t *testing.T) {
 			tokens = append(tokens, before, name, "=", fmt.Sprint(n))
 			return time.Duration(n)
 		}
-		for i := range rapid.IntRange(1, plan.MaxBands).Draw(t, "bands") {
+		for i := range rapid.IntRange(1, 4).Draw(t, "bands") {
 			b := plan.Band{Park: plan.Park(rapid.IntRange(0, int(plan.Block)).Draw(t, "park"))}
 			if i > 0 {
 				b.MinRows = int(field(";", "rows>", want[i-1].MinRows+1, i<<20))

@@ -71,13 +71,13 @@ type Band struct {
 	Predict  Predict
 }
 
-// MaxBands is the most bands that a plan can have.
-const MaxBands = 4
+// maxBands is the most bands that a plan can have.
+const maxBands = 4
 
 // Plan is a valid plan. The zero value is "auto". Two plans are == when their
 // printed forms are.
 type Plan struct {
-	bands [MaxBands]Band
+	bands [maxBands]Band
 	last  int // index of the last band in use
 }
 

@@ -9,9 +9,6 @@ import (
 	"github.com/gpuring/gpuring/internal/poller"
 )
 
-// MaxIO is the most unfinished operations on descriptors that a reactor has.
-const MaxIO = loop.MaxIO
-
 // IO is one operation on a descriptor, which may be blocking or not. It begins
 // at once, awaited or not. Those of one descriptor and direction run in order.
 //
@@ -20,7 +17,7 @@ const MaxIO = loop.MaxIO
 // A wait on its Op that a context ends does not end the operation.
 //
 // A system call's failure is gpuring.ErrIO wrapping the errno. An operation that
-// is refused has ended already: with gpuring.ErrLimit past MaxIO, and with
+// is refused has ended already: with gpuring.ErrLimit past 65,536 unfinished ones, and with
 // gpuring.ErrUnsupported on a virtual reactor.
 type IO loop.IO
 

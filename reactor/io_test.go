@@ -200,7 +200,7 @@ func TestMaxIO(t *testing.T) {
 	onSourceBackends(t, func(t *testing.T, r *reactor.Reactor) {
 		ours, theirs := socketPair(t)
 		var last *reactor.IO
-		for range reactor.MaxIO {
+		for range 1 << 16 {
 			last = r.Readable(ours)
 		}
 		requireEnded(t, r.Writable(ours).Op(), gpuring.ErrLimit)

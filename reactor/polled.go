@@ -22,7 +22,8 @@ type Schedule struct {
 // again once the Op has ended.
 //
 // The Op ends with gpuring.ErrPanic if check panics, and has ended with
-// gpuring.ErrInvalid if check is nil or Every is negative.
+// gpuring.ErrInvalid if check is nil or Every is negative. Its waits count against
+// the limit of Word.Reach.
 func (r *Reactor) Polled(check func() (done bool, err error), s Schedule) Op {
 	var expected int64
 	if !s.Expected.IsZero() {

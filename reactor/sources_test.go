@@ -159,7 +159,7 @@ func TestUnawaitedSourcesTakeNoTurns(t *testing.T) {
 func TestMaxWatched(t *testing.T) {
 	r := sourceReactor(t, "virtual")
 	var first *reactor.Word
-	for range reactor.MaxWatched {
+	for range 1 << 16 {
 		first = newWord(t, r.Word)
 		require.NoError(t, first.Reach(1).OnDone(func(error) {}))
 	}

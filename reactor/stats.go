@@ -32,7 +32,7 @@ type Waits struct{ Marks, Timers, Words, Descriptors, Polled uint64 }
 
 // Histogram counts durations.
 type Histogram struct {
-	Counts [loop.Buckets]uint64 // of those up to Bound(i), and above Bound(i-1)
+	Counts [26]uint64 // of those up to Bound(i), and above Bound(i-1)
 	Sum    time.Duration
 }
 

@@ -2,13 +2,6 @@ package reactor
 
 import "github.com/gpuring/gpuring/internal/loop"
 
-// The fixed limits of words and polled sources. A wait past them fails at once
-// with gpuring.ErrLimit. Device words count too.
-const (
-	MaxWatched   = loop.MaxWatched   // words and polled sources with waits, on one reactor
-	MaxWordWaits = loop.MaxWordWaits // pending waits on one word
-)
-
 // Word is 32 bits of host memory that a producer counts up and others await.
 // What the producer wrote before it moved the word is visible to a wait that the
 // move ends. A word that nobody awaits causes no wake-ups.
@@ -35,6 +28,9 @@ func (r *Reactor) SharedWord(p *uint32) (*Word, error) {
 // "Past" wraps around: it means ahead by less than 2^31. So the word may skip
 // values, but not move by 2^31 or more between two looks. An Op that has ended
 // stays so, even if the word is then set back.
+//
+// A wait fails with gpuring.ErrLimit past 1,048,576 on one word, or past 65,536
+// awaited words and polled sources on one reactor.
 func (w *Word) Reach(value uint32) Op { return Op((*loop.Word)(w).Reach(value)) }
 
 // Store sets the word and wakes all who await it. Like Add it never blocks, and

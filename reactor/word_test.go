@@ -243,7 +243,7 @@ func TestMaxWordWaits(t *testing.T) {
 	r := sourceReactor(t, "virtual")
 	w, ran := newWord(t, r.Word), 0
 	count := func(error) { ran++ }
-	for op, i := w.Reach(1), 0; i < reactor.MaxWordWaits; i++ {
+	for op, i := w.Reach(1), 0; i < 1<<20; i++ {
 		if err := op.OnDone(count); err != nil {
 			t.Fatal(err)
 		}
@@ -251,7 +251,7 @@ func TestMaxWordWaits(t *testing.T) {
 	require.ErrorIs(t, w.Reach(2).OnDone(count), gpuring.ErrLimit)
 	w.Store(2)
 	require.NoError(t, r.Advance(0))
-	require.Equal(t, reactor.MaxWordWaits, ran)
+	require.Equal(t, 1<<20, ran)
 }
 
 func TestWordWaitsDoNotAllocate(t *testing.T) {

@@ -213,8 +213,8 @@ func (r Result) Wait(ctx context.Context) error {
 	return err
 }
 
-// MaxPrograms is the most programs that a dispatcher holds at once.
-const MaxPrograms = 4096
+// maxPrograms is the most programs that a dispatcher holds at once.
+const maxPrograms = 4096
 
 // Program is the commands of a submission's nodes, captured as a graph.
 type Program struct {
@@ -230,7 +230,7 @@ type Program struct {
 // so they may differ. Capturing a program again returns the same one.
 //
 // The stream is not used, so it may be busy or the default one. Every failure is
-// a RefusedError, whose cause past MaxPrograms is gpuring.ErrLimit.
+// a RefusedError, whose cause past 4,096 programs is gpuring.ErrLimit.
 func (d *Dispatcher) Capture(sub Submission) (*Program, error) {
 	e := d.encoder()
 	defer d.recycle(e)
@@ -285,10 +285,10 @@ func (d *Dispatcher) admit(p *Program) (*Program, error) {
 	switch known := d.programs[p.key]; {
 	case d.closed:
 		return nil, errClosed
-	case known != nil || len(d.programs) < MaxPrograms:
+	case known != nil || len(d.programs) < maxPrograms:
 		return known, nil
 	}
-	return nil, errs.New(gpuring.ErrLimit, "the dispatcher has %d programs, which is the most: close one first", MaxPrograms)
+	return nil, errs.New(gpuring.ErrLimit, "the dispatcher has %d programs, which is the most: close one first", maxPrograms)
 }
 
 // Close forgets the program, and fails as gpu.Graph.Close does. Replays that are

@@ -223,7 +223,7 @@ func TestPastTheMostProgramsCaptureIsRefused(t *testing.T) {
 	b := newBench(t, rig.Sim, rig.Config{}, dispatch.Options{})
 	sub := b.batch(kernels.Blend)
 	var last *dispatch.Program
-	for i := range dispatch.MaxPrograms {
+	for i := range 4096 {
 		sub.Participants = i + 1
 		last = b.capture(sub)
 	}

@@ -22,8 +22,8 @@ import (
 	"github.com/gpuring/gpuring/plan"
 )
 
-// MaxEntries is the most entries that a registry holds.
-const MaxEntries = 1024
+// maxEntries is the most entries that a registry holds.
+const maxEntries = 1024
 
 const maxName = 256
 
@@ -78,14 +78,14 @@ func keyOf(name string) (string, error) {
 type Edit struct{ apply func(draft *Snapshot) error }
 
 // Add adds an entry. A name that is taken gives gpuring.ErrInvalid, and one entry
-// more than MaxEntries gives gpuring.ErrLimit.
+// more than 1,024 gives gpuring.ErrLimit.
 func Add(name string, spec Spec) Edit {
 	return Edit{func(draft *Snapshot) error {
 		if old, _ := draft.Entry(name); old != nil {
 			return errs.New(gpuring.ErrInvalid, "the name %q is taken by entry %q", name, old.name)
 		}
-		if len(draft.entries) >= MaxEntries {
-			return errs.New(gpuring.ErrLimit, "entry %q is refused: the registry has %d, which is the most", name, MaxEntries)
+		if len(draft.entries) >= maxEntries {
+			return errs.New(gpuring.ErrLimit, "entry %q is refused: the registry has %d, which is the most", name, maxEntries)
 		}
 		return draft.put(newEntry(name, spec))
 	}}

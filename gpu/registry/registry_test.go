@@ -190,7 +190,7 @@ func TestReadersSeeNoHalfOfAnEdit(t *testing.T) {
 func TestPastTheMostEntriesAnAddIsRefused(t *testing.T) {
 	f := newFleet(t, rig.Sim, rig.Config{})
 	var edits []registry.Edit
-	for i := range registry.MaxEntries - 2 {
+	for i := range 1024 - 2 {
 		edits = append(edits, registry.Add(fmt.Sprint(i), on(f.a)))
 	}
 	f.apply(edits...)
