@@ -21,9 +21,11 @@ test-epoll:
 	$(GO) build -o build/nouring ./internal/nouring/run
 	$(GO) test -timeout 20m -exec $(CURDIR)/build/nouring ./...
 
-# Needs qemu-user.
+# Needs qemu-user, whose forks can hang in GLib's own allocator. An emulated program
+# cannot start itself, so the packages that run children throughout are left out.
 test-arm64:
-	CGO_ENABLED=0 GOARCH=arm64 $(GO) test -timeout 20m -exec qemu-aarch64 $(PURE)
+	G_SLICE=always-malloc CGO_ENABLED=0 GOARCH=arm64 $(GO) test -timeout 10m -exec qemu-aarch64 \
+		$(filter-out %/bench %/cmd/gpuring %/server/load,$(PURE))
 
 # The README's first program, in a module of its own.
 test-outside:

@@ -19,6 +19,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/native"
+	"github.com/gpuring/gpuring/internal/nouring/nouringtest"
 	"github.com/gpuring/gpuring/internal/standin"
 )
 
@@ -109,7 +110,11 @@ func TestInstalledLibrary(t *testing.T) {
 					for code := gpuring.Code(-1); name == "codes" && code < 100; code++ {
 						want += code.Name() + "\n"
 					}
-					require.Equal(t, want, run(t, 30*time.Second, env, client, driver, name))
+					output := run(t, 30*time.Second, env, client, driver, name)
+					if nouringtest.Refusal() != nil { // each open then warns, as it should
+						output = regexp.MustCompile(`(?m)^.* WARN gpuring: io-uring was asked for.*\n`).ReplaceAllString(output, "")
+					}
+					require.Equal(t, want, output)
 				})
 			}
 		}
