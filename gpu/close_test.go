@@ -17,6 +17,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
+	"github.com/gpuring/gpuring/internal/child"
 	"github.com/gpuring/gpuring/internal/kernels"
 	"github.com/gpuring/gpuring/internal/rig"
 	"github.com/gpuring/gpuring/plan"
@@ -234,7 +235,7 @@ func TestCloseLeavesNothing(t *testing.T) {
 		return len(got(os.ReadDir("/proc/self/fd"))), strings.Count(string(got(os.ReadFile("/proc/self/maps"))), "io_uring")
 	}
 	rig.Each(t, func(t *testing.T, kind rig.Kind) {
-		if !rig.InChild(t, nil) {
+		if !child.Is(t, nil) {
 			return
 		}
 		cycle := func() {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
+	"github.com/gpuring/gpuring/internal/child"
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/kernels"
 	"github.com/gpuring/gpuring/internal/native"
@@ -90,7 +91,7 @@ func TestEngineReleasingItsContextLeavesOursValid(t *testing.T) {
 		if kind == rig.Sim || kind.Vendor() != native.CUDA {
 			t.Skip("only CUDA has contexts")
 		}
-		if !rig.InChild(t, nil) { // where nothing else holds the context
+		if !child.Is(t, nil) { // where nothing else holds the context
 			return
 		}
 		c := &scene{Rig: rig.New(t, kind, rig.Config{}), way: everyWay[0], t: t}

@@ -13,6 +13,7 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/internal/bridge"
+	"github.com/gpuring/gpuring/internal/child"
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/kernels"
 	"github.com/gpuring/gpuring/internal/rig"
@@ -28,7 +29,7 @@ func TestIllegalAddressEndsAThousandWaits(t *testing.T) {
 	rig.Each(t, func(t *testing.T, kind rig.Kind) {
 		for i, text := range unblockedPlans {
 			t.Run(text, func(t *testing.T) {
-				if rig.InChild(t, nil) {
+				if child.Is(t, nil) {
 					faultUnderWaits(t, newScene(t, kind, way{"seated", []string{"io-uring", "epoll"}[i%2]}, gpu.Options{}), text)
 				}
 			})

@@ -19,6 +19,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
+	"github.com/gpuring/gpuring/internal/child"
 	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/rig"
 	"github.com/gpuring/gpuring/plan"
@@ -222,7 +223,7 @@ func TestSignalsAndStopsMakeNothingEarlyOrLost(t *testing.T) {
 		}
 	}
 	rig.Each(t, func(t *testing.T, kind rig.Kind) {
-		if !rig.InChild(t, stopAndContinue) {
+		if !child.Is(t, stopAndContinue) {
 			return
 		}
 		var scenes []*scene

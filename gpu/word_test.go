@@ -14,6 +14,7 @@ import (
 	"github.com/gpuring/gpuring/fill"
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/gpu/sim"
+	"github.com/gpuring/gpuring/internal/child"
 	"github.com/gpuring/gpuring/internal/kernels"
 	"github.com/gpuring/gpuring/internal/rig"
 	"github.com/gpuring/gpuring/plan"
@@ -85,7 +86,7 @@ func TestWordWaitFindsAFaultByItself(t *testing.T) {
 	rig.Each(t, func(t *testing.T, kind rig.Kind) {
 		for _, text := range []string{"auto", "flag"} {
 			t.Run(text, func(t *testing.T) {
-				if !rig.InChild(t, nil) {
+				if !child.Is(t, nil) {
 					return
 				}
 				r := rig.New(t, kind, rig.Config{Device: wordOptions(t, text)})

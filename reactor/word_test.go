@@ -2,7 +2,6 @@ package reactor_test
 
 import (
 	"context"
-	"errors"
 	"math"
 	"math/rand/v2"
 	"os"
@@ -17,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/child"
 	"github.com/gpuring/gpuring/internal/loop"
 	"github.com/gpuring/gpuring/reactor"
 )
@@ -184,6 +184,7 @@ func TestSharedWordAcrossProcesses(t *testing.T) {
 		produceInChild(t)
 		return
 	}
+	child.Need(t)
 	onSourceBackends(t, func(t *testing.T, r *reactor.Reactor) {
 		ctx := sourceContext(t)
 		fd, err := unix.MemfdCreate("words", unix.MFD_CLOEXEC)
@@ -192,13 +193,10 @@ func TestSharedWordAcrossProcesses(t *testing.T) {
 		defer func() { require.NoError(t, file.Close()) }()
 		require.NoError(t, file.Truncate(64))
 		memory, words := mapWords(t, fd)
-		child := exec.CommandContext(ctx, os.Args[0], "-test.run=^TestSharedWordAcrossProcesses$")
-		child.Env = append(os.Environ(), "GPURING_TEST_PRODUCER=1", "GORACE=atexit_sleep_ms=0")
-		child.ExtraFiles = []*os.File{file}
-		if err = child.Start(); errors.Is(err, unix.ENOEXEC) {
-			t.Skip("an emulated test cannot start itself")
-		}
-		require.NoError(t, err)
+		producer := exec.CommandContext(ctx, os.Args[0], "-test.run=^TestSharedWordAcrossProcesses$")
+		producer.Env = append(os.Environ(), "GPURING_TEST_PRODUCER=1", "GORACE=atexit_sleep_ms=0")
+		producer.ExtraFiles = []*os.File{file}
+		require.NoError(t, producer.Start())
 
 		ask, err := r.SharedWord(&words[0])
 		require.NoError(t, err)
@@ -210,7 +208,7 @@ func TestSharedWordAcrossProcesses(t *testing.T) {
 			require.NoError(t, resultOf(t, result))
 			require.Equal(t, i*i, words[2])
 		}
-		require.NoError(t, child.Wait())
+		require.NoError(t, producer.Wait())
 
 		reached, never := answer.Reach(1), answer.Reach(1<<20)
 		result := never.Chan()

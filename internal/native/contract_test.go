@@ -5,8 +5,6 @@ package native_test
 import (
 	"bytes"
 	"errors"
-	"os"
-	"os/exec"
 	"testing"
 	"time"
 	"unsafe"
@@ -14,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/child"
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/kernels"
 )
@@ -360,18 +359,11 @@ func testAllocations(t *testing.T, r *rig) {
 // TestContractFault gives a real device a process of its own, which the fault
 // leaves unable to use the GPU.
 func TestContractFault(t *testing.T) {
-	const childEnv = "GPURING_TEST_FAULT_CHILD"
 	for _, target := range drivers() {
 		t.Run(target.name, func(t *testing.T) {
-			if !target.real || os.Getenv(childEnv) != "" {
+			if !target.real || child.Is(t, nil) {
 				testFault(t, newRig(t, target))
-				return
 			}
-			child := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^TestContractFault$/^"+target.name+"$", "-test.v", "-test.timeout=1m")
-			child.Env = append(os.Environ(), childEnv+"=1")
-			out, err := child.CombinedOutput()
-			require.NoError(t, err, "%s", out)
-			require.Contains(t, string(out), "--- PASS: "+t.Name())
 		})
 	}
 }

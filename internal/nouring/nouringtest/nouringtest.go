@@ -4,14 +4,12 @@ package nouringtest
 
 import (
 	"os"
-	"os/exec"
-	"regexp"
-	"strings"
 	"syscall"
 	"testing"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gpuring/gpuring/internal/child"
 	"github.com/gpuring/gpuring/internal/nouring"
 )
 
@@ -41,33 +39,11 @@ func NeedSeccomp(t testing.TB) {
 	}
 }
 
-const childVariable = "GPURING_TEST_CHILD"
-
-// InChild runs the calling test again in a process of its own, takes over its
-// verdict, and returns false. In that process it returns true. It skips the
-// test where there is no seccomp.
+// InChild is child.Is for a test that installs a filter.
 func InChild(t *testing.T) bool {
 	t.Helper()
-	if os.Getenv(childVariable) == t.Name() {
-		return true
-	}
 	NeedSeccomp(t)
-	self, err := os.Executable()
-	if err != nil {
-		t.Fatal(err)
-	}
-	pattern := "^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$"
-	child := exec.CommandContext(t.Context(), self, "-test.v", "-test.timeout=2m", "-test.run="+pattern)
-	// The race detector would otherwise sleep for a second at exit.
-	child.Env = append(os.Environ(), childVariable+"="+t.Name(), "GORACE=atexit_sleep_ms=0 "+os.Getenv("GORACE"))
-	out, err := child.CombinedOutput()
-	switch verdict := string(out); {
-	case err == nil && strings.Contains(verdict, "--- SKIP: "+t.Name()+" "):
-		t.Skipf("in the child:\n%s", out)
-	case err != nil || !strings.Contains(verdict, "--- PASS: "+t.Name()+" "):
-		t.Fatalf("the child did not pass (%v):\n%s", err, out)
-	}
-	return false
+	return child.Is(t, nil)
 }
 
 // Refusing is InChild, and in the child nouring.Refuse.
