@@ -118,6 +118,7 @@ func (k *desk) lead(ctx context.Context, s *Stream, w *loop.Waiter) error {
 	var stop func() bool
 	began := host.Now()
 	now, lend := began, false
+	k.alarm.Worked(now)
 	defer func() {
 		if stop != nil {
 			stop()

@@ -18,7 +18,7 @@ import (
 //
 // If it does not return, a fuse hands the seat to another waiter, and that
 // stream is not trusted again for a while.
-var (
+const (
 	promptGap = int64(60 * time.Microsecond)  // between two waits of a prompt caller
 	lendFor   = int64(500 * time.Microsecond) // the longest that the seat stays empty
 	lendShare = int64(768)                    // of 1024: the most of one thread's time that the callers may need

@@ -36,7 +36,8 @@ func (d *Device) Alloc(bytes int) (Buffer, error) {
 // AllocHost allocates zeroed, pinned host memory, aligned to 64 bytes, that
 // kernels and copies can address too.
 func (d *Device) AllocHost(bytes int) (Buffer, error) {
-	return d.alloc(bytes, true, func(drv driver.Driver, b *Buffer) (func(driver.Driver) error, error) {
+	_, collected := d.driver.(driver.Collected) // then Close need not wait for its Free
+	return d.alloc(bytes, !collected, func(drv driver.Driver, b *Buffer) (func(driver.Driver) error, error) {
 		mem, addr, err := drv.AllocHost(bytes)
 		b.host, b.addr = mem, addr
 		return func(drv driver.Driver) error { return drv.FreeHost(mem) }, err

@@ -24,9 +24,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	// The server leaves its pinned memory to the end of the process, and until then
-	// a simulated device keeps its thread.
-	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("github.com/gpuring/gpuring/internal/simdriver.(*Driver).serve"))
+	goleak.VerifyTestMain(m)
 }
 
 // served is a server on the simulated device, on a loopback port of its own.

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
@@ -179,4 +180,15 @@ func TestOpenRacesWithTheReactorsClose(t *testing.T) {
 		require.ErrorIs(t, rig.Receive(t, refused), gpuring.ErrClosed)
 		require.ErrorIs(t, errOf(sim.Open(r, 0)), gpuring.ErrClosed)
 	}
+}
+
+func TestCloseEndsTheDeviceThreadThoughHostMemoryIsKept(t *testing.T) {
+	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
+	r := rig.New(t, rig.Sim, rig.Config{})
+	_, words := r.Words(1)
+	s := r.Stream()
+	require.NoError(t, sim.Run(s, func() { words[0].Store(7) }))
+	require.NoError(t, s.Sync(rig.Context(t)))
+	require.NoError(t, r.Reactor.Close(rig.Context(t)))
+	require.EqualValues(t, 7, words[0].Load())
 }

@@ -86,6 +86,10 @@ type Bell interface {
 	Close()
 }
 
+// Collected is a Driver whose host memory is the garbage collector's, and so
+// stays valid after FreeHost and Close.
+type Collected interface{ Collected() }
+
 // Driver is one open device.
 type Driver interface {
 	Info() Info

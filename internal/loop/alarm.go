@@ -3,6 +3,7 @@ package loop
 import (
 	"runtime"
 	"sync/atomic"
+	"time"
 
 	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/pace"
@@ -18,8 +19,10 @@ type Alarm struct {
 	until atomic.Int64 // the end of the current sleep; 0 while awake or once rung
 
 	// The sleeper's.
-	yieldedAt int64
-	alone     bool // the scheduler has one processor
+	yieldedAt       int64
+	workedAt, cycle int64 // when Worked was last called, and how long before that
+	worked          bool  // since the last sleep
+	alone           bool  // the scheduler has one processor
 
 	Wakeups atomic.Uint64
 	Asleep  atomic.Int64
@@ -44,11 +47,11 @@ func (a *Alarm) RingBy(at int64) {
 // through the scheduler for 10 ms, asleep in a system call or not, and then
 // polls at 20 µs for a while. That costs several times the CPU of our sleeps.
 // Giving the processor away at every sleep wakes the monitor too. So a sleeper
-// keeps it, and yields in good time, when there is a long sleep to hide that in.
-var (
-	timeSlice  = int64(9e6)
-	yieldHides = int64(300e3)
-	Handoff    = false
+// keeps it, and yields in good time, where that delays nothing: in a long
+// sleep, or in the first one after a launch.
+const (
+	timeSlice  = int64(9 * time.Millisecond)
+	yieldHides = int64(300 * time.Microsecond)
 )
 
 // Yield lets other goroutines run on this thread.
@@ -57,11 +60,28 @@ func (a *Alarm) Yield(now int64) {
 	a.yieldedAt = now
 }
 
+// Worked notes that the sleeper has just done a user's work, and so is likely to
+// be as far from the next completion as it gets.
+func (a *Alarm) Worked(now int64) {
+	if !a.worked {
+		a.worked, a.workedAt, a.cycle = true, now, now-a.workedAt
+	}
+}
+
+// yieldDue reports whether to yield before a sleep of that length.
+func (a *Alarm) yieldDue(now, length int64) bool {
+	held, worked := now-a.yieldedAt, a.worked
+	a.worked = false
+	return held >= timeSlice ||
+		length >= yieldHides && held+2*length >= timeSlice ||
+		worked && length >= yieldHides/4 && held+a.cycle >= timeSlice
+}
+
 // Sleep calls sleep so that it ends by until, unless next, which is read once
 // RingBy would ring, is earlier. A negative length means no end.
 func (a *Alarm) Sleep(now, until int64, next func() int64, sleep func(ns int64, handoff bool)) {
-	handoff := until-now >= timeSlice || Handoff
-	if held := now - a.yieldedAt; !handoff && (held >= timeSlice || until-now >= yieldHides && held+2*(until-now) >= timeSlice) {
+	handoff := until-now >= timeSlice
+	if !handoff && a.yieldDue(now, until-now) {
 		if a.alone = runtime.GOMAXPROCS(0) == 1; a.alone {
 			a.yieldedAt = now
 		} else {

@@ -81,7 +81,9 @@ func (l *Loop) run() {
 	for now := host.Now(); !l.finished; {
 		ran := l.turn(now)
 		until, began := l.next(), now
-		if now = host.Now(); !ran {
+		if now = host.Now(); ran {
+			l.Worked(now)
+		} else {
 			l.Spinning.Add(now - began)
 		}
 		switch {

@@ -8,7 +8,7 @@ import (
 )
 
 // The constants of auto. docs/architecture.md gives the reasoning as a whole.
-var (
+const (
 	guard     = 3 * us    // be awake this long before the earliest expected end
 	spinPast  = 25 * us   // and spin this long past the latest
 	leastNap  = 10 * us   // a shorter sleep costs more CPU than it saves
@@ -20,11 +20,10 @@ var (
 	longWait  = 8 * ms    // from here on a bell is as prompt as naps, and cheaper
 	mostNap   = 10 * ms
 	backstop  = 50 * ms
-	fewLanes  = int64(2) // up to so many streams on one thread are worth spinning for
-	someLanes = int64(16)
+	fewLanes  = 2  // up to so many streams on one thread are worth spinning for
+	someLanes = 16 // up to so many look on someGrid, and more on manyGrid
 	someGrid  = 32 * us
 	manyGrid  = 64 * us
-	napScale  = us
 )
 
 // napAfter is the nap of a wait that has had no end in sight for t. Lateness
@@ -41,7 +40,7 @@ func Nap(sleep int64) int64 {
 	return sleep / ((sleep + shallow - 1) / shallow)
 }
 
-func root(t int64) int64 { return int64(math.Sqrt(float64(max(t, 0)) * float64(napScale))) }
+func root(t int64) int64 { return int64(math.Sqrt(float64(max(t, 0)) * float64(us))) }
 
 func (w *Wait) auto(now int64, c Conditions) Step {
 	g, age := w.guess, now-w.start
@@ -55,7 +54,7 @@ func (w *Wait) auto(now int64, c Conditions) Step {
 	}
 
 	budget := min(40*us+g.mid/16, 200*us)
-	spin := c.MaySpin && !c.Fed && int64(c.Streams) <= fewLanes && g.samples > 0 && late-early <= budget
+	spin := c.MaySpin && !c.Fed && c.Streams <= fewLanes && g.samples > 0 && late-early <= budget
 	w.relaxed, w.fed = !spin, c.Fed
 	width := late - early
 	nap := max(root(width*3/10), width/160, leastNap)
@@ -84,11 +83,11 @@ func (w *Wait) auto(now int64, c Conditions) Step {
 	}
 
 	at := now + sleep
-	if int64(c.Streams) > fewLanes {
+	if c.Streams > fewLanes {
 		// Looks that fall on one grid share their wake-ups. Each grid is a part of
 		// the next finer one.
 		grid := manyGrid
-		if int64(c.Streams) <= someLanes {
+		if c.Streams <= someLanes {
 			grid = someGrid
 		}
 		for grid > 8*us && grid > max(g.mid, age)/20 {

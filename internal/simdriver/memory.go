@@ -164,3 +164,6 @@ func (d *Driver) Copy(s driver.Stream, dst, src uint64, bytes int) error {
 func (d *Driver) Fill(s driver.Stream, dst uint64, value byte, bytes int) error {
 	return d.submit("Fill", s, op{kind: opFill, a: dst, b: uint64(value), c: uint64(bytes)}, checkLength("Fill", bytes))
 }
+
+// Collected implements driver.Collected.
+func (d *Driver) Collected() {}
