@@ -40,7 +40,9 @@ func Is(t *testing.T, meanwhile func(ctx context.Context, child *os.Process)) bo
 	pattern := "^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$"
 	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Minute)
 	defer cancel()
-	cmd := exec.CommandContext(ctx, self, "-test.v", "-test.run", pattern)
+	// The timeout's timer also opens the runtime's poller, before the test counts
+	// descriptors or refuses system calls.
+	cmd := exec.CommandContext(ctx, self, "-test.v", "-test.timeout=100s", "-test.run", pattern)
 	// The race detector would otherwise sleep for a second at exit.
 	cmd.Env = append(os.Environ(), childEnv+"="+t.Name(), "GORACE=atexit_sleep_ms=0 "+os.Getenv("GORACE"))
 	var out bytes.Buffer
