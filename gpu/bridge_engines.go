@@ -39,7 +39,7 @@ func (s *Stream) batch(options []MarkOption, work func(driver.Driver, driver.Str
 
 // runUncaptured needs the right to submit.
 func (s *Stream) runUncaptured(work func(driver.Driver, driver.Stream) error) error {
-	if _, err := s.dev.driver.QueryStream(s.handle); err != nil {
+	if err := s.dev.driver.Uncaptured(s.handle); err != nil {
 		return err
 	}
 	s.unmarked = true

@@ -221,6 +221,8 @@ func (d *Device) call(fn func(driver.Driver) error) error {
 	return d.checked(fn(d.driver))
 }
 
+var tickers = sync.Pool{New: func() any { return time.NewTicker(time.Hour) }}
+
 // enter takes a slot of the gate for a call that is not a query.
 func (d *Device) enter(ctx context.Context, now int64) (slot int, err error) {
 	if err := d.Err(); err != nil {
@@ -232,7 +234,9 @@ func (d *Device) enter(ctx context.Context, now int64) (slot int, err error) {
 	d.gate.queued.Add(1)
 	defer signal(d.gate.freed) // several slots may have come free with one signal
 	defer d.gate.queued.Add(-1)
-	recheck := time.NewTicker(100 * time.Millisecond)
+	recheck := tickers.Get().(*time.Ticker)
+	recheck.Reset(100 * time.Millisecond)
+	defer tickers.Put(recheck)
 	defer recheck.Stop()
 	for {
 		now = d.loop.Now()

@@ -22,7 +22,7 @@ type gate struct {
 // queue never keep completions from being seen.
 const (
 	gateClosed = uint64(1) << 63
-	callSlots  = uint64(1)<<16 - 1
+	callSlots  = uint64(1)<<8 - 1
 	querySlots = ^(callSlots | gateClosed)
 )
 

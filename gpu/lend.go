@@ -16,11 +16,13 @@ import (
 // such a caller it wakes nobody else: the seat stays empty, and the caller picks
 // it up again on its return, on the same thread.
 //
-// If it does not return, a fuse hands the seat to another waiter, and that
-// stream is not trusted again for a while.
+// If it does not return, a fuse hands the seat to another waiter. That stream is
+// not trusted again for a while, and the desk pauses its loans, since callers
+// tend to leave together and each would cost the others a fuse.
 const (
 	promptGap = int64(60 * time.Microsecond)  // between two waits of a prompt caller
 	lendFor   = int64(500 * time.Microsecond) // the longest that the seat stays empty
+	lendPause = 10 * lendFor                  // after a recall
 	lendShare = int64(768)                    // of 1024: the most of one thread's time that the callers may need
 	trusted   = int32(8)                      // prompt returns that earn a loan
 )
@@ -52,7 +54,8 @@ func (p *promptness) arrive(now int64) {
 
 // loan is the state of a desk's seat while it is lent.
 type loan struct {
-	out atomic.Bool
+	out         atomic.Bool
+	pausedUntil atomic.Int64 // 0 if there is no pause
 
 	// The seat holder's.
 	fuse   *host.Fuse // made for the first loan
@@ -63,12 +66,22 @@ type loan struct {
 // mayLend reports whether the round should end, to lend the seat to the one
 // caller that it has served.
 func (k *watch) mayLend() bool {
-	if k.served != 1 || k.desk == nil || k.desk.loan.noFuse || k.dev.loop.Naive() {
+	if k.served != 1 || k.desk == nil || k.desk.loan.noFuse || k.dev.loop.Naive() || k.desk.loan.paused() {
 		return false
 	}
 	// Loans run the callers one at a time, so together they must fit one thread.
 	p, others := &k.lastServed.prompt, int64(k.count.Load())
 	return others > 0 && p.score.Load() >= trusted && p.share.Load()*others <= lendShare
+}
+
+// paused is for the seat's holder.
+func (l *loan) paused() bool {
+	until := l.pausedUntil.Load()
+	if until != 0 && host.Now() >= until {
+		l.pausedUntil.Store(0)
+		return false
+	}
+	return until != 0
 }
 
 // leave gives up the seat: as a loan if that is allowed, or else to the waiter
@@ -96,6 +109,7 @@ func (k *desk) claim() bool { return k.loan.out.Load() && k.loan.out.Swap(false)
 
 func (k *desk) recall() {
 	if k.claim() {
+		k.loan.pausedUntil.Store(host.Now() + lendPause)
 		k.seat <- struct{}{}
 	}
 }

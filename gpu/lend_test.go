@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/simdriver"
 	"github.com/gpuring/gpuring/reactor"
 )
@@ -46,6 +47,31 @@ func TestASeatLentToACallerWhoLeavesIsRecalled(t *testing.T) {
 		require.NoError(t, r.Close(ctx))
 		require.NotNil(t, d.allDesks()[0].loan.fuse, "the seat was never lent")
 	}
+}
+
+// Otherwise callers that leave together would each hold up the rest for a fuse.
+func TestARecallPausesLoans(t *testing.T) {
+	r, err := reactor.New(reactor.Options{Backend: "epoll"})
+	require.NoError(t, err)
+	defer func() { require.NoError(t, r.Close(context.Background())) }()
+	d, err := newDevice(r, simdriver.New(0, nil), Options{Seats: 1})
+	require.NoError(t, err)
+	k, err := d.pickDesk()
+	require.NoError(t, err)
+	k.served, k.lastServed = 1, &Stream{}
+	k.lastServed.prompt.score.Store(trusted)
+	k.count.Store(1)
+	require.True(t, k.mayLend())
+
+	<-k.seat
+	k.loan.out.Store(true)
+	before := host.Now()
+	k.recall()
+	require.GreaterOrEqual(t, k.loan.pausedUntil.Load(), before+lendPause)
+	k.loan.pausedUntil.Store(host.Never)
+	require.False(t, k.mayLend())
+	k.loan.pausedUntil.Store(before)
+	require.True(t, k.mayLend())
 }
 
 func TestOnlyPromptCallersAreTrusted(t *testing.T) {

@@ -210,7 +210,7 @@ func TestPoisonEndsWaitsWhileTheLoopIsStuck(t *testing.T) {
 
 func TestStuckLaunchesHoldFewThreads(t *testing.T) {
 	rig.EachInjectable(t, onBothLoops(gpu.Options{StuckAfter: soon}, func(t *testing.T, c *scene) {
-		const callers, admitted = 40, 16
+		const callers, admitted = 40, 8
 		watched, open := c.gated()
 		m := c.Mark(watched)
 		inside, resume := c.Hang(rig.Launch)

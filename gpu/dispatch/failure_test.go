@@ -142,7 +142,7 @@ func timed(s *dispatch.Submission)     { s.Timed = true }
 
 var injections = []injection{
 	{"reserving a timing event", "NewEvent", timed, gpuring.ErrRefused},
-	{"asking about a capture", "QueryStream", nil, gpuring.ErrRefused},
+	{"asking about a capture", "Uncaptured", nil, gpuring.ErrRefused},
 	{"an upload first", "Copy", nil, gpuring.ErrNotSubmitted},
 	{"a scratch fill first", "Fill", noUploads, gpuring.ErrNotSubmitted},
 	{"a launch first", "Launch", nodesOnly, gpuring.ErrNotSubmitted},

@@ -140,7 +140,7 @@ var symbols = map[string][2]string{
 	"Fill":         {"cuMemsetD8Async", "hipMemsetD8Async"},
 	"Launch":       {"cuLaunchKernel", "hipModuleLaunchKernel"},
 	"LaunchGraph":  {"cuGraphLaunch", "hipGraphLaunch"},
-	"QueryStream":  {"cuStreamQuery", "hipStreamQuery"},
+	"Uncaptured":   {"cuStreamIsCapturing", "hipStreamIsCapturing"},
 	"Record":       {"cuEventRecord", "hipEventRecord"},
 	"NewEvent":     {"cuEventCreate", "hipEventCreateWithFlags"},
 	"Elapsed":      {"cuEventElapsedTime", "hipEventElapsedTime"},

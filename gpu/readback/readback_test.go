@@ -278,7 +278,7 @@ func TestStagingGrowsOnlyWhileAbandonedCopiesRun(t *testing.T) {
 
 func TestAFailureKeepsTheValuesAndLastsUntilASuccess(t *testing.T) {
 	for _, names := range [][]string{
-		{"QueryStream", "cuStreamQuery", "hipStreamQuery"},
+		{"Uncaptured", "cuStreamIsCapturing", "hipStreamIsCapturing"},
 		{"Copy", "cuMemcpyAsync", "hipMemcpyAsync"},
 		{"Record", "cuEventRecord", "hipEventRecord"},
 	} {

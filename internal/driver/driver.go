@@ -101,6 +101,8 @@ type Driver interface {
 	Adopt(raw uintptr) (Stream, error)
 	// DestroyStream returns at once, even with work pending.
 	DestroyStream(s Stream) error
+	// Uncaptured gives ErrCapturing if s is capturing, far sooner than QueryStream.
+	Uncaptured(s Stream) error
 	// QueryStream reports whether all work on s is done. A capturing stream
 	// gives ErrCapturing.
 	QueryStream(s Stream) (idle bool, err error)

@@ -143,6 +143,12 @@ gn_result gn_stream_destroy(gn_device d, gn_stream s) {
   return leave(&c);
 }
 
+gn_result gn_stream_uncaptured(gn_device d, gn_stream s) {
+  scope c;
+  if (enter(&c, d)) not_capturing(&c, s);
+  return leave(&c);
+}
+
 gn_result gn_stream_query(gn_device d, gn_stream s) {
   scope c;
   if (enter(&c, d) && not_capturing(&c, s)) TRY(c, stream_query, handle(&c, s));

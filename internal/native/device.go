@@ -65,6 +65,10 @@ func (d *device) DestroyStream(s driver.Stream) error {
 	return d.check(C.gn_stream_destroy(d.c, C.gn_stream(s)))
 }
 
+func (d *device) Uncaptured(s driver.Stream) error {
+	return d.check(C.gn_stream_uncaptured(d.c, C.gn_stream(s)))
+}
+
 func (d *device) QueryStream(s driver.Stream) (bool, error) {
 	return d.finished(C.gn_stream_query(d.c, C.gn_stream(s)))
 }

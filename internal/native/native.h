@@ -101,6 +101,7 @@ gn_result gn_close(gn_device d);
 gn_result gn_stream_new(gn_device d);
 gn_result gn_stream_check(gn_device d, gn_stream s);
 gn_result gn_stream_destroy(gn_device d, gn_stream s);
+gn_result gn_stream_uncaptured(gn_device d, gn_stream s);
 gn_result gn_stream_query(gn_device d, gn_stream s);
 gn_result gn_stream_sync(gn_device d, gn_stream s);
 gn_result gn_ring(gn_device d, gn_stream s, gn_event after, gn_bell *bell);

@@ -38,7 +38,7 @@ func (l library) failure(r C.gn_result) error {
 	cause := l.driverError(r)
 	switch {
 	case l.fatal(r):
-		return errs.New(gpuring.ErrDeviceLost, "the %v device is lost: %w", l.vendor, cause)
+		return errs.New(gpuring.ErrDeviceLost, "%w", cause)
 	case refusedForCapture(r):
 		return errs.New(gpuring.ErrCapturing, "refused because a graph is being captured: %w", cause)
 	case r.status == C.GN_NOT_SUPPORTED:

@@ -12,17 +12,17 @@ const (
 	guard     = 3 * us    // be awake this long before the earliest expected end
 	spinPast  = 25 * us   // and spin this long past the latest
 	leastNap  = 10 * us   // a shorter sleep costs more CPU than it saves
-	shallow   = 150 * us  // a sleep up to this ends punctually, on a warm core
+	shallow   = 180 * us  // a sleep up to this ends punctually, on a warm core
 	landing   = 60 * us   // a deeper one ends at least this long before its aim
 	longest   = 2600 * us // bounds a sleep, so that work which got shorter is noticed
 	deepFrom  = 700 * us  // below this, shallow sleeps in a row are cheaper than a deep one
-	warmUpTo  = 8 * ms    // below this length, the slow launch after a deep sleep shows
+	warmUpTo  = 2500 * us // below this length, the slow launch after a deep sleep shows
 	longWait  = 8 * ms    // from here on a bell is as prompt as naps, and cheaper
 	mostNap   = 10 * ms
 	backstop  = 50 * ms
 	fewLanes  = 2  // up to so many streams on one thread are worth spinning for
 	someLanes = 16 // up to so many look on someGrid, and more on manyGrid
-	someGrid  = 32 * us
+	someGrid  = 40 * us
 	manyGrid  = 64 * us
 )
 
@@ -70,6 +70,9 @@ func (w *Wait) auto(now int64, c Conditions) Step {
 		sleep = taper(left-guard, budget, g.mid < warmUpTo, c.Lateness)
 	case left > nap:
 		sleep = max(left-c.Lateness.Of(Nap(left))/2, left/2)
+	case g.samples == 0:
+		// A point's first wait may as well be a long one, and its lateness counts once.
+		sleep = w.unlessBell(min(2*napAfter(age), mostNap))
 	case age < late:
 		// Old, long samples must not set the nap of work that has got short.
 		sleep = w.unlessBell(min(nap, 4*napAfter(age)))

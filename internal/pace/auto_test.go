@@ -42,14 +42,14 @@ func (s *scene) repeat(n int, work func() time.Duration) (m mean) {
 func always(work time.Duration) func() time.Duration { return func() time.Duration { return work } }
 
 func TestAutoIsPromptAndMostlyAsleepOnSteadyWork(t *testing.T) {
-	for _, work := range []time.Duration{200 * us, 500 * us, 5 * ms, 12 * ms} {
+	for _, work := range []time.Duration{200 * us, 500 * us, 2 * ms, 5 * ms, 12 * ms} {
 		s := newHost(t)
 		s.repeat(100, always(work))
 		m := s.repeat(300, always(work))
 		t.Logf("%v: %+v", work, m)
 		require.Less(t, m.late, 5*us+work/200)
 		require.Less(t, m.spun, 50*us+work/10)
-		if work < 8*ms { // shallow naps all the way
+		if work < 2500*us { // shallow naps all the way
 			require.Less(t, m.wakeups, 4+float64(work/(120*us)))
 		} else {
 			require.Less(t, m.wakeups, 12.0)

@@ -181,6 +181,12 @@ func (d *Driver) inspect(call string, handle driver.Stream) (*stream, error) {
 	return s, err
 }
 
+// Uncaptured fails with ErrCapturing if the stream is capturing.
+func (d *Driver) Uncaptured(handle driver.Stream) error {
+	_, err := d.inspect("Uncaptured", handle)
+	return err
+}
+
 // QueryStream reports whether all work on the stream is done.
 func (d *Driver) QueryStream(handle driver.Stream) (bool, error) {
 	s, err := d.inspect("QueryStream", handle)
