@@ -152,6 +152,7 @@ func (k *desk) lead(ctx context.Context, s *Stream, w *loop.Waiter) error {
 			k.alarm.Yield(now)
 			continue
 		}
+		k.loan.busy = 0
 		until := min(k.dueAt(), deadline)
 		if cancellable && stop == nil && until-now > cancelEvery {
 			if now-began < cancelPolled {

@@ -19,19 +19,25 @@ import (
 // If it does not return, a fuse hands the seat to another waiter. That stream is
 // not trusted again for a while, and the desk pauses its loans, since callers
 // tend to leave together and each would cost the others a fuse.
+//
+// Callers that are not lent the seat contend for the driver, and so look slower
+// than they would be with it. Hence they are judged by their better returns, and
+// the desk finds out by trying whether they all fit its thread.
 const (
 	promptGap = int64(60 * time.Microsecond)  // between two waits of a prompt caller
 	lendFor   = int64(500 * time.Microsecond) // the longest that the seat stays empty
 	lendPause = 10 * lendFor                  // after a recall
-	lendShare = int64(768)                    // of 1024: the most of one thread's time that the callers may need
 	trusted   = int32(8)                      // prompt returns that earn a loan
+	absence   = 4 * trusted                   // and that make up for staying away once
+	lapsBusy  = 4                             // so many loans to each caller, with never an idle round, are too much for one thread
 )
 
 // promptness is how soon the callers of one stream come back to Wait.
 type promptness struct {
 	arrivedAt atomic.Int64
 	leftAt    atomic.Int64
-	share     atomic.Int64 // of their time that they spend away, in 1024ths, smoothed
+	gap       atomic.Int64 // falls quickly and rises slowly
+	stay      atomic.Int64 // the length of a wait, smoothed
 	score     atomic.Int32
 }
 
@@ -40,16 +46,27 @@ func (p *promptness) arrive(now int64) {
 	if left == 0 {
 		return
 	}
-	share := p.share.Load()
-	p.share.Store(share + (min(now-left, promptGap)*1024/max(now-arrived, 1)-share)/4)
-	switch score, gap := p.score.Load(), now-left; {
-	case gap <= promptGap:
-		p.score.Store(min(score+1, 4*trusted))
-	case gap <= lendFor/2:
-		p.score.Store(max(score-trusted/2, -4*trusted))
-	default:
-		p.score.Store(-4 * trusted)
+	away, gap, stay := now-left, p.gap.Load(), p.stay.Load()
+	if away < gap {
+		p.gap.Store((gap + away) / 2)
+	} else {
+		p.gap.Store(gap + min(away-gap, promptGap)/16)
 	}
+	p.stay.Store(stay + (left-arrived-stay)/4)
+	change := int32(1)
+	if away > lendFor/2 {
+		change = -absence
+	} else if away > 2*promptGap {
+		change = -trusted / 2
+	}
+	p.score.Store(min(max(p.score.Load()+change, -absence), 4*absence))
+}
+
+// fits reports whether so many others like these callers could take turns with
+// them on one thread.
+func (p *promptness) fits(others int64) bool {
+	gap := p.gap.Load()
+	return p.score.Load() >= trusted && gap <= promptGap && gap*others <= p.stay.Load()
 }
 
 // loan is the state of a desk's seat while it is lent.
@@ -58,9 +75,11 @@ type loan struct {
 	pausedUntil atomic.Int64 // 0 if there is no pause
 
 	// The seat holder's.
-	fuse   *host.Fuse // made for the first loan
-	noFuse bool
-	lentAt int64
+	fuse      *host.Fuse // made for the first loan
+	noFuse    bool
+	lentAt    int64
+	busy      int32 // loans since the last idle round
+	busySince int64
 }
 
 // mayLend reports whether the round should end, to lend the seat to the one
@@ -69,9 +88,19 @@ func (k *watch) mayLend() bool {
 	if k.served != 1 || k.desk == nil || k.desk.loan.noFuse || k.dev.loop.Naive() || k.desk.loan.paused() {
 		return false
 	}
-	// Loans run the callers one at a time, so together they must fit one thread.
-	p, others := &k.lastServed.prompt, int64(k.count.Load())
-	return others > 0 && p.score.Load() >= trusted && p.share.Load()*others <= lendShare
+	others := int64(k.count.Load())
+	return others > 0 && k.lastServed.prompt.fits(others)
+}
+
+// count notes a loan, and pauses further ones if the callers keep the thread
+// from ever catching up. The pause is long beside the time that this took to see.
+func (l *loan) count(now int64, callers int32) {
+	if l.busy++; l.busy == 1 {
+		l.busySince = now
+	} else if l.busy > lapsBusy*callers {
+		l.busy = 0
+		l.pausedUntil.Store(now + min(8*(now-l.busySince), 40*lendPause))
+	}
 }
 
 // paused is for the seat's holder.
@@ -99,6 +128,7 @@ func (k *desk) leave(now int64, lend bool) {
 		return
 	}
 	l.lentAt = now
+	l.count(now, k.count.Load()+1)
 	l.out.Store(true)
 	now = host.Now() // from here on, whenever the fuse runs out, it finds the loan
 	fuse.Within(now, now+2*promptGap, now+lendFor)

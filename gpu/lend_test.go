@@ -74,20 +74,66 @@ func TestARecallPausesLoans(t *testing.T) {
 	require.True(t, k.mayLend())
 }
 
-func TestOnlyPromptCallersAreTrusted(t *testing.T) {
-	var p promptness
-	now := int64(1)
-	comeBack := func(times int, gap int64) bool {
-		for range times {
-			p.leftAt.Store(now)
-			now += gap
-			p.arrive(now)
+// caller comes back to Wait on a clock of its own, and each wait takes 2 ms.
+type caller struct {
+	promptness
+	now int64
+}
+
+const callerStay = int64(2 * time.Millisecond)
+
+func (c *caller) comeBack(times int32, gaps ...int64) *caller {
+	for range times {
+		for _, gap := range gaps {
+			c.now += callerStay
+			c.leftAt.Store(c.now)
+			c.now += gap
+			c.arrive(c.now)
 		}
-		return p.score.Load() >= trusted
 	}
-	require.False(t, comeBack(100, 2*promptGap))
-	require.True(t, comeBack(100, promptGap))
-	require.True(t, comeBack(1, 2*promptGap), "one slowish return is forgiven")
-	require.False(t, comeBack(1, lendFor))
-	require.False(t, comeBack(int(trusted), promptGap), "a caller that was away must earn more")
+	return c
+}
+
+func TestOnlyPromptCallersAreTrusted(t *testing.T) {
+	const quick = promptGap / 6
+	require.False(t, new(caller).comeBack(100, 3*promptGap).fits(1))
+	require.False(t, new(caller).comeBack(100, promptGap*3/2).fits(1))
+	require.False(t, new(caller).comeBack(100, quick, 3*promptGap).fits(1), "it is slow too often")
+	require.False(t, new(caller).comeBack(trusted-1, quick).fits(1))
+
+	c := new(caller).comeBack(4*absence, quick)
+	require.True(t, c.fits(1))
+	require.True(t, c.comeBack(1, 3*promptGap).fits(1), "one slowish return is forgiven")
+	require.True(t, c.comeBack(2, int64(time.Second)).fits(1), "and so is a pause between two bursts of work")
+	require.False(t, c.comeBack(10, quick, quick, lendFor).fits(1))
+	require.False(t, c.comeBack(trusted, quick).fits(1), "a caller that is often away must earn more")
+	require.True(t, c.comeBack(absence, quick).fits(1))
+}
+
+// Otherwise the contention that loans would end keeps them from starting.
+func TestCallersAreJudgedByTheirBetterReturns(t *testing.T) {
+	const alone, contended = callerStay / 128, callerStay / 32
+	c := new(caller).comeBack(100, alone, contended)
+	require.True(t, c.fits(64))
+	require.False(t, c.fits(128))
+	require.False(t, c.comeBack(100, contended*3/4).fits(64))
+}
+
+func TestLoansPauseWhenTheCallersAreTooMuchForOneThread(t *testing.T) {
+	const callers, each = 10, promptGap
+	var l loan
+	var now int64
+	lend := func(times int) int64 {
+		for range times {
+			now += each
+			l.count(now, callers)
+		}
+		return l.pausedUntil.Load()
+	}
+	for range 3 {
+		require.Zero(t, lend(lapsBusy*callers))
+		l.busy = 0 // an idle round
+	}
+	until := lend(lapsBusy*callers + 1)
+	require.Greater(t, until, now+4*lapsBusy*callers*each)
 }
