@@ -201,7 +201,7 @@ func (c *canvas) panel(title string, g group) {
 		c.marker(x(decades(r)), y(height(r)), r, g)
 	}
 
-	const stepsEnd, coresEnd = panelWidth - 66, panelWidth - 22
+	const stepsEnd, coresEnd = panelWidth - 74, panelWidth - 22
 	c.text(stepsEnd, plotTop+10, dim+right, "steps")
 	c.text(coresEnd, plotTop+10, dim+right, "cores")
 	for i, r := range g.rows {
