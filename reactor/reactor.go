@@ -105,8 +105,9 @@ func NewVirtual(o Options) (*Reactor, error) {
 
 // Advance moves a virtual reactor's clock by d, and runs on the caller all that
 // falls due, each at its own time. Called by a callback or a task it only moves
-// the clock, as if that had taken so long. It fails with gpuring.ErrInvalid on a
-// real reactor, or for a negative d.
+// the clock, as if that had taken so long. A wait that another goroutine begins
+// meanwhile may need a further call, for which 0 will do. It fails with
+// gpuring.ErrInvalid on a real reactor, or for a negative d.
 func (r *Reactor) Advance(d time.Duration) error { return r.loop.Advance(d) }
 
 // Now returns the time on the reactor's clock, which is monotonic.

@@ -202,6 +202,10 @@ func (b *bench) block(work time.Duration) plan.Report {
 	require.NoError(b.t, b.r.Advance(max(work-1, 0)))
 	require.True(b.t, work == 0 || len(result) == 0, "early")
 	require.NoError(b.t, b.r.Advance((work+us-1).Truncate(us)-max(work-1, 0)))
+	for len(result) == 0 { // it may set the device's alarm after the clock has stopped
+		runtime.Gosched()
+		require.NoError(b.t, b.r.Advance(0))
+	}
 	require.NoError(b.t, <-result)
 	require.Len(b.t, b.reports, 1)
 	return b.reports[0]
