@@ -16,9 +16,9 @@ import (
 // such a caller it wakes nobody else: the seat stays empty, and the caller picks
 // it up again on its return, on the same thread.
 //
-// If it does not return, a fuse hands the seat to another waiter. That stream is
-// not trusted again for a while, and the desk pauses its loans, since callers
-// tend to leave together and each would cost the others a fuse.
+// If it does not return, a fuse hands the seat to another waiter. That stream
+// loses some of its trust, and the desk pauses its loans, since callers tend to
+// leave together and each would cost the others a fuse.
 //
 // Callers that are not lent the seat contend for the driver, and so look slower
 // than they would be with it. Hence they are judged by their better returns, and
