@@ -77,7 +77,7 @@ func (d *Device) pickDesk() (*desk, error) {
 	desks := *d.desks.Load()
 	var least *desk
 	for _, k := range desks {
-		if n := k.count.Load(); n >= 2 && !d.loop.Naive() || k.loan.out.Load() {
+		if n := k.count.Load(); n >= 2 && !d.loop.Naive() || k.loan.borrower.Load() != nil {
 			return k, nil
 		} else if least == nil || n < least.count.Load() {
 			least = k

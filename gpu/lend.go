@@ -17,8 +17,9 @@ import (
 // it up again on its return, on the same thread.
 //
 // If it does not return, a fuse hands the seat to another waiter. That stream
-// loses some of its trust, and the desk pauses its loans, since callers tend to
-// leave together and each would cost the others a fuse.
+// loses much of its trust, and the desk pauses its loans, since callers tend to
+// leave together and each would cost the others a fuse. Staying away without the
+// seat delays nobody, and costs less trust.
 //
 // Callers that are not lent the seat contend for the driver, and so look slower
 // than they would be with it. Hence they are judged by their better returns, and
@@ -26,10 +27,11 @@ import (
 const (
 	promptGap = int64(60 * time.Microsecond)  // between two waits of a prompt caller
 	lendFor   = int64(500 * time.Microsecond) // the longest that the seat stays empty
-	lendPause = 10 * lendFor                  // after a recall
-	trusted   = int32(8)                      // prompt returns that earn a loan
-	absence   = 4 * trusted                   // and that make up for staying away once
-	lapsBusy  = 4                             // so many loans to each caller, with never an idle round, are too much for one thread
+	lendPause = 10 * lendFor                  // after a recall; doubled if the next comes soon
+	mostPause = 32 * lendPause
+	trusted   = int32(8)    // prompt returns that earn a loan, or make up for staying away once
+	forfeit   = 4 * trusted // and for a recall
+	lapsBusy  = 4           // so many loans to each caller, with never an idle round, are too much for one thread
 )
 
 // promptness is how soon the callers of one stream come back to Wait.
@@ -55,11 +57,15 @@ func (p *promptness) arrive(now int64) {
 	p.stay.Store(stay + (left-arrived-stay)/4)
 	change := int32(1)
 	if away > lendFor/2 {
-		change = -absence
+		change = -trusted
 	} else if away > 2*promptGap {
 		change = -trusted / 2
 	}
-	p.score.Store(min(max(p.score.Load()+change, -absence), 4*absence))
+	p.rate(change)
+}
+
+func (p *promptness) rate(change int32) {
+	p.score.Store(min(max(p.score.Load()+change, -forfeit), 2*forfeit))
 }
 
 // fits reports whether so many others like these callers could take turns with
@@ -71,15 +77,16 @@ func (p *promptness) fits(others int64) bool {
 
 // loan is the state of a desk's seat while it is lent.
 type loan struct {
-	out         atomic.Bool
-	pausedUntil atomic.Int64 // 0 if there is no pause
+	borrower    atomic.Pointer[promptness] // nil unless the seat is lent
+	pausedUntil atomic.Int64               // 0 if there is no pause
 
 	// The seat holder's.
-	fuse      *host.Fuse // made for the first loan
-	noFuse    bool
-	lentAt    int64
-	busy      int32 // loans since the last idle round
-	busySince int64
+	fuse              *host.Fuse // made for the first loan
+	noFuse            bool
+	lentAt            int64
+	busy              int32 // loans since the last idle round
+	busySince         int64
+	recalledAt, pause int64 // the last recall, and the pause that it began
 }
 
 // mayLend reports whether the round should end, to lend the seat to the one
@@ -101,6 +108,18 @@ func (l *loan) count(now int64, callers int32) {
 		l.busy = 0
 		l.pausedUntil.Store(now + min(8*(now-l.busySince), 40*lendPause))
 	}
+}
+
+// recalled pauses loans. Each recall has held up the other waiters, so where they
+// keep coming the pauses grow.
+func (l *loan) recalled(now int64) {
+	if now-l.recalledAt < 2*l.pause {
+		l.pause = min(2*l.pause, mostPause)
+	} else {
+		l.pause = lendPause
+	}
+	l.recalledAt = now
+	l.pausedUntil.Store(now + l.pause)
 }
 
 // paused is for the seat's holder.
@@ -129,17 +148,18 @@ func (k *desk) leave(now int64, lend bool) {
 	}
 	l.lentAt = now
 	l.count(now, k.count.Load()+1)
-	l.out.Store(true)
+	l.borrower.Store(&k.lastServed.prompt)
 	now = host.Now() // from here on, whenever the fuse runs out, it finds the loan
 	fuse.Within(now, now+2*promptGap, now+lendFor)
 }
 
 // claim takes a seat that is lent.
-func (k *desk) claim() bool { return k.loan.out.Load() && k.loan.out.Swap(false) }
+func (k *desk) claim() bool { return k.loan.borrower.Load() != nil && k.loan.borrower.Swap(nil) != nil }
 
 func (k *desk) recall() {
-	if k.claim() {
-		k.loan.pausedUntil.Store(host.Now() + lendPause)
+	if borrower := k.loan.borrower.Swap(nil); borrower != nil {
+		borrower.rate(-forfeit)
+		k.loan.recalled(host.Now())
 		k.seat <- struct{}{}
 	}
 }

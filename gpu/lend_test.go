@@ -2,6 +2,7 @@ package gpu
 
 import (
 	"context"
+	"slices"
 	"testing"
 	"time"
 
@@ -64,14 +65,34 @@ func TestARecallPausesLoans(t *testing.T) {
 	require.True(t, k.mayLend())
 
 	<-k.seat
-	k.loan.out.Store(true)
+	k.loan.borrower.Store(&k.lastServed.prompt)
 	before := host.Now()
 	k.recall()
 	require.GreaterOrEqual(t, k.loan.pausedUntil.Load(), before+lendPause)
+	require.False(t, k.lastServed.prompt.fits(1), "the borrower is still trusted")
+	k.lastServed.prompt.rate(forfeit)
 	k.loan.pausedUntil.Store(host.Never)
 	require.False(t, k.mayLend())
 	k.loan.pausedUntil.Store(before)
 	require.True(t, k.mayLend())
+}
+
+func TestPausesGrowOnlyWhileRecallsKeepComing(t *testing.T) {
+	var l loan
+	now := int64(time.Hour)
+	pauseAfter := func(lending int64) int64 {
+		now += lending
+		l.recalled(now)
+		pause := l.pausedUntil.Load() - now
+		now += pause
+		return pause
+	}
+	for want := lendPause; want <= mostPause; want *= 2 {
+		require.Equal(t, want, pauseAfter(2*lendFor))
+	}
+	require.Equal(t, mostPause, pauseAfter(2*lendFor))
+	require.Equal(t, lendPause, pauseAfter(mostPause))
+	require.Equal(t, lendPause, pauseAfter(lendPause))
 }
 
 // caller comes back to Wait on a clock of its own, and each wait takes 2 ms.
@@ -101,13 +122,16 @@ func TestOnlyPromptCallersAreTrusted(t *testing.T) {
 	require.False(t, new(caller).comeBack(100, quick, 3*promptGap).fits(1), "it is slow too often")
 	require.False(t, new(caller).comeBack(trusted-1, quick).fits(1))
 
-	c := new(caller).comeBack(4*absence, quick)
+	require.True(t, new(caller).comeBack(10, slices.Concat(slices.Repeat([]int64{quick}, 2*int(trusted)), []int64{int64(time.Second)})...).fits(1),
+		"short bursts of prompt steps earn no loan")
+
+	c := new(caller).comeBack(2*forfeit, quick)
 	require.True(t, c.fits(1))
 	require.True(t, c.comeBack(1, 3*promptGap).fits(1), "one slowish return is forgiven")
 	require.True(t, c.comeBack(2, int64(time.Second)).fits(1), "and so is a pause between two bursts of work")
-	require.False(t, c.comeBack(10, quick, quick, lendFor).fits(1))
+	require.False(t, c.comeBack(20, quick, quick, lendFor).fits(1))
 	require.False(t, c.comeBack(trusted, quick).fits(1), "a caller that is often away must earn more")
-	require.True(t, c.comeBack(absence, quick).fits(1))
+	require.True(t, c.comeBack(forfeit, quick).fits(1))
 }
 
 // Otherwise the contention that loans would end keeps them from starting.
