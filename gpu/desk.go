@@ -3,7 +3,6 @@ package gpu
 import (
 	"context"
 	"slices"
-	"time"
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
@@ -26,6 +25,7 @@ type desk struct {
 	ownAlarm loop.Alarm
 	seat     chan struct{} // holds one token while the seat is free
 	loan     loan
+	ear      ear
 
 	// Method values, made once.
 	nextFn  func() int64
@@ -60,6 +60,7 @@ func (k *desk) close() {
 	if k.loan.fuse != nil {
 		k.loan.fuse.Close()
 	}
+	k.ear.close()
 	k.closeBell()
 	k.ownAlarm.Waker.Close()
 }
@@ -102,27 +103,14 @@ func (d *Device) pickDesk() (*desk, error) {
 	return k, err
 }
 
-// A sleeping thread cannot also select on a context. It looks at the context at
-// least every cancelEvery, until the wait is old enough to afford the
-// allocations of context.AfterFunc.
-const (
-	cancelEvery  = int64(3 * time.Millisecond)
-	cancelPolled = int64(100 * time.Millisecond)
-)
-
 // lead runs the desk, whose seat the caller has taken, until w has its result,
 // the seat is lent, or ctx ends. It returns the context's error in the last case.
 func (k *desk) lead(ctx context.Context, s *Stream, w *loop.Waiter) error {
 	seated.Add(1)
 	k.leading.Store(s)
-	var stop func() bool
-	began := host.Now()
-	now, lend := began, false
+	now, lend := host.Now(), false
 	k.alarm.Worked(now)
 	defer func() {
-		if stop != nil {
-			stop()
-		}
 		k.leading.Store(nil)
 		seated.Add(-1)
 		k.leave(now, lend)
@@ -154,12 +142,8 @@ func (k *desk) lead(ctx context.Context, s *Stream, w *loop.Waiter) error {
 		}
 		k.loan.busy = 0
 		until := min(k.dueAt(), deadline)
-		if cancellable && stop == nil && until-now > cancelEvery {
-			if now-began < cancelPolled {
-				until = now + cancelEvery
-			} else {
-				stop = context.AfterFunc(ctx, k.poke)
-			}
+		if cancellable && until-now > cancelEvery && !k.ear.hears(ctx, &k.watch) {
+			until = now + cancelEvery
 		}
 		if until > now {
 			k.loan.beforeSleep(now, until)

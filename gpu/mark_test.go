@@ -314,7 +314,7 @@ func TestNoWakeUpsWithNothingAwaited(t *testing.T) {
 			for _, text := range shortPlans {
 				c.Mark(s, c.point(text))
 			}
-			time.Sleep(60 * time.Millisecond) // longer than any nap or backstop
+			time.Sleep(90 * time.Millisecond) // longer than any nap or backstop
 			return slices.Equal(before, activity())
 		})
 		require.Equal(t, gpu.Health{}, c.Device.Health())

@@ -19,9 +19,9 @@ const (
 	warmUpTo  = 2500 * us // below this length, the slow launch after a deep sleep shows
 	longWait  = 8 * ms    // from here on a bell is as prompt as naps, and cheaper
 	mostNap   = 10 * ms
-	backstop  = 50 * ms
-	fewLanes  = 2  // up to so many streams on one thread are worth spinning for
-	someLanes = 16 // up to so many look on someGrid, and more on manyGrid
+	backstop  = 80 * ms // a fault skips the bell, and must still be noticed within 100 ms
+	fewLanes  = 2       // up to so many streams on one thread are worth spinning for
+	someLanes = 16      // up to so many look on someGrid, and more on manyGrid
 	someGrid  = 40 * us
 	manyGrid  = 64 * us
 )
