@@ -45,15 +45,18 @@ func TestCancelledWaitReturnsAndTheMarkGoesOn(t *testing.T) {
 	}))
 }
 
-// An old wait no longer looks at its context between naps, so it must be woken.
+// A seat listens to the first context, looks at the second between naps, and has
+// changed over to the third by the time that it ends.
 func TestCancelWakesALongSleep(t *testing.T) {
 	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
-		s, _ := c.gated()
-		ctx, cancel := context.WithCancel(context.Background())
-		result := c.await(ctx, c.Mark(s, c.point("bell:backstop_us=1000000")))
-		rig.Eventually(t, "the wait was old", func() bool { return c.Device.Stats().OldestWait > 120*time.Millisecond })
-		cancel()
-		requireCode(t, gpuring.ErrCancelled, rig.Receive(t, result))
+		for _, age := range []time.Duration{5 * time.Millisecond, 5 * time.Millisecond, 120 * time.Millisecond} {
+			s, _ := c.gated()
+			ctx, cancel := context.WithCancel(context.Background())
+			result := c.await(ctx, c.Mark(s, c.point("bell:backstop_us=1000000")))
+			rig.Eventually(t, "the wait was old", func() bool { return c.Device.Stats().OldestWait > age })
+			cancel()
+			requireCode(t, gpuring.ErrCancelled, rig.Receive(t, result))
+		}
 	})
 }
 

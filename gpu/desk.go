@@ -142,7 +142,7 @@ func (k *desk) lead(ctx context.Context, s *Stream, w *loop.Waiter) error {
 		}
 		k.loan.busy = 0
 		until := min(k.dueAt(), deadline)
-		if cancellable && until-now > cancelEvery && !k.ear.hears(ctx, &k.watch) {
+		if cancellable && until-now > cancelEvery && !k.ear.hears(ctx.Done(), &k.watch, now) {
 			until = now + cancelEvery
 		}
 		if until > now {

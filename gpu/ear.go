@@ -1,46 +1,45 @@
 package gpu
 
-import (
-	"context"
-	"time"
-)
+import "time"
 
 // A sleeping thread cannot also select on a context. It looks at the context at
-// least every cancelEvery, until it has done that often enough to afford the
-// allocations of context.AfterFunc.
+// least every cancelEvery, or has a goroutine listen during longer sleeps. Starting
+// one allocates, so that is done at most every listenEvery.
 const (
 	cancelEvery = int64(3 * time.Millisecond)
-	cancelLooks = 32
+	listenEvery = int64(100 * time.Millisecond)
 )
 
 // ear lets the end of one context wake the holder of a desk's seat, whose it is.
-// It outlasts the wait, since callers mostly come back with the same context.
+// It outlasts the wait, since callers mostly come back with the same context. So it
+// keeps only the Done channel: some callers reuse their contexts.
 type ear struct {
-	heard, polled <-chan struct{} // contexts, by their Done
-	looks         int             // at polled
-	stop          func() bool
+	heard <-chan struct{}
+	since int64
+	quit  chan struct{}
 }
 
 // hears is called before a sleep longer than cancelEvery. It reports whether the
-// end of ctx will poke k; if not, the sleep must be cut short.
-func (e *ear) hears(ctx context.Context, k *watch) bool {
-	done := ctx.Done()
-	if done == e.heard {
-		return true
+// closing of done will poke k; if not, the sleep must be cut short.
+func (e *ear) hears(done <-chan struct{}, k *watch, now int64) bool {
+	if done != e.heard && (e.quit == nil || now-e.since >= listenEvery) {
+		e.close()
+		*e = ear{done, now, make(chan struct{})}
+		go listen(done, e.quit, k)
 	}
-	if done != e.polled {
-		e.polled, e.looks = done, 0
+	return done == e.heard
+}
+
+func listen(done, quit <-chan struct{}, k *watch) {
+	select {
+	case <-done:
+		k.poke()
+	case <-quit:
 	}
-	if e.looks++; e.looks <= cancelLooks {
-		return false
-	}
-	e.close()
-	*e = ear{heard: done, stop: context.AfterFunc(ctx, k.poke)}
-	return true
 }
 
 func (e *ear) close() {
-	if e.stop != nil {
-		e.stop()
+	if e.quit != nil {
+		close(e.quit)
 	}
 }

@@ -1,7 +1,6 @@
 package gpu
 
 import (
-	"context"
 	"testing"
 	"testing/synctest"
 
@@ -10,31 +9,34 @@ import (
 	"github.com/gpuring/gpuring/internal/loop"
 )
 
-func TestAnEarHearsTheLastContextThatWasPolledForLong(t *testing.T) {
+func TestAnEarHearsOneContextAndSeldomChangesIt(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var e ear
 		defer e.close()
 		k := &watch{alarm: new(loop.Alarm)}
-		heardAfter := func(ctx context.Context) (looks int) {
-			for ; looks <= cancelLooks && !e.hears(ctx, k); looks++ {
-			}
-			return looks
-		}
-		first, cancelFirst := context.WithCancel(t.Context())
-		second, cancelSecond := context.WithCancel(t.Context())
-		require.Equal(t, cancelLooks, heardAfter(first))
-		require.Zero(t, heardAfter(context.WithValue(first, t, 1)), "it ends with the first")
+		first, second := make(chan struct{}), make(chan struct{})
+		require.True(t, e.hears(first, k, 1))
+		require.True(t, e.hears(first, k, 2))
+		require.False(t, e.hears(second, k, listenEvery))
+		require.True(t, e.hears(second, k, listenEvery+1))
+		require.False(t, e.hears(first, k, listenEvery+2))
 
-		require.False(t, e.hears(second, k))
-		require.Zero(t, heardAfter(first), "a short wait took its place")
-		require.Equal(t, cancelLooks-1, heardAfter(second))
-		require.False(t, e.hears(first, k))
-
-		cancelFirst()
 		synctest.Wait()
-		require.False(t, k.poked.Load(), "the first is still registered")
-		cancelSecond()
+		close(first)
+		synctest.Wait()
+		require.False(t, k.poked.Load(), "the first is still listened to")
+		close(second)
 		synctest.Wait()
 		require.True(t, k.poked.Load())
 	})
+}
+
+func TestAnEarAllocatesNothingForTheContextThatItHears(t *testing.T) {
+	var e ear
+	defer e.close()
+	k, done, now := &watch{alarm: new(loop.Alarm)}, make(chan struct{}), int64(0)
+	require.Zero(t, testing.AllocsPerRun(10, func() {
+		now += listenEvery
+		e.hears(done, k, now)
+	}))
 }
