@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"github.com/gpuring/gpuring"
-	"github.com/gpuring/gpuring/fill/internal/gstate"
 	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/internal/gstate"
 	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/loop"
 	"github.com/gpuring/gpuring/reactor"

@@ -14,7 +14,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/fill"
-	"github.com/gpuring/gpuring/fill/internal/gstate"
+	"github.com/gpuring/gpuring/internal/gstate"
 	"github.com/gpuring/gpuring/reactor"
 )
 

@@ -25,6 +25,7 @@ type desk struct {
 	ownAlarm loop.Alarm
 	seat     chan struct{} // holds one token while the seat is free
 	loan     loan
+	berths   berths
 	ear      ear
 
 	// Method values, made once.
@@ -60,6 +61,7 @@ func (k *desk) close() {
 	if k.loan.fuse != nil {
 		k.loan.fuse.Close()
 	}
+	k.berths.close()
 	k.ear.close()
 	k.closeBell()
 	k.ownAlarm.Waker.Close()
@@ -103,51 +105,82 @@ func (d *Device) pickDesk() (*desk, error) {
 	return k, err
 }
 
-// lead runs the desk, whose seat the caller has taken, until w has its result,
-// the seat is lent, or ctx ends. It returns the context's error in the last case.
-func (k *desk) lead(ctx context.Context, s *Stream, w *loop.Waiter) error {
+// sit is for a caller that has taken the seat. It returns once that is given up,
+// and the caller is in no berth. An error is the context's.
+func (k *desk) sit(ctx context.Context, s *Stream, w *loop.Waiter) error {
+	g := guest{s, w, ctx.Done(), host.Never}
+	if t, ok := ctx.Deadline(); ok {
+		g.deadline = host.At(t)
+	}
+	for {
+		if lend, err := k.lead(ctx, g); !lend || !k.lend(g) {
+			return err
+		}
+	}
+}
+
+// lead runs the desk until the caller has its result, the seat is to be lent, or
+// ctx ends. It passes the seat on unless that is to be lent.
+func (k *desk) lead(ctx context.Context, g guest) (lend bool, err error) {
 	seated.Add(1)
-	k.leading.Store(s)
-	now, lend := host.Now(), false
+	k.leading.Store(g.stream)
+	now := host.Now()
 	k.alarm.Worked(now)
 	defer func() {
 		k.leading.Store(nil)
 		seated.Add(-1)
-		k.leave(now, lend)
+		if !lend {
+			k.pass()
+		}
 	}()
 
-	cancellable, deadline := ctx.Done() != nil, int64(host.Never)
-	if t, ok := ctx.Deadline(); ok {
-		deadline = host.At(t)
-	}
 	for ; ; now = host.Now() {
 		if k.poked.Load() {
 			k.poked.Store(false)
 		}
 		k.served = 0
 		k.round(now, false)
-		switch lend = k.mayLend(); {
-		case len(w.Ch) > 0 && k.lastServed != s:
-			lend = false // two are runnable anyway
-			return nil
-		case len(w.Ch) > 0 || lend:
-			return nil
-		case cancellable && ctx.Err() != nil:
-			return ctx.Err()
-		case now >= deadline:
-			return context.DeadlineExceeded
+		switch ended := len(g.waiter.Ch) > 0; {
+		case ended && k.lastServed != g.stream:
+			return false, nil // two are runnable anyway
+		case k.mayLend():
+			return true, nil
+		case ended:
+			return false, nil
+		case g.done != nil && ctx.Err() != nil:
+			return false, ctx.Err()
+		case now >= g.deadline:
+			return false, context.DeadlineExceeded
 		case k.served > 0:
+			k.rouseServed()
 			k.alarm.Yield(now)
 			continue
 		}
 		k.loan.busy = 0
-		until := min(k.dueAt(), deadline)
-		if cancellable && until-now > cancelEvery && !k.ear.hears(ctx.Done(), &k.watch, now) {
+		until := min(k.dueAt(), g.deadline)
+		if g.done != nil && until-now > cancelEvery && !k.ear.hears(g.done, &k.watch, now) {
 			until = now + cancelEvery
 		}
 		if until > now {
-			k.loan.beforeSleep(now, until)
+			k.berths.visit(now, until)
+			k.beforeSleep(now, until)
 			k.alarm.Sleep(host.Now(), until, k.nextFn, k.sleepFn)
 		}
+	}
+}
+
+// pass gives the seat to a guest, or else to the caller that has been parked longest.
+func (k *desk) pass() {
+	k.rouseServed()
+	if !k.berths.handSeat() {
+		k.seat <- struct{}{}
+	}
+}
+
+// rouseServed is for a round that has ended in no loan.
+func (k *desk) rouseServed() {
+	if s := k.unroused; s != nil {
+		k.unroused = nil
+		s.rouseGuest()
 	}
 }

@@ -44,10 +44,18 @@ func (ln *lane) init(s *Stream, index int) {
 
 // served is left for waiters that got their results, perhaps from a watch.
 func (ln *lane) served(n int, by *watch) {
-	if k := ln.watch; k == by {
-		k.served, k.lastServed = k.served+n, ln.stream
-	} else if k.leading.Load() == ln.stream {
+	k, s := ln.watch, ln.stream
+	if k == by {
+		k.served, k.lastServed = k.served+n, s
+	} else if k.leading.Load() == s {
 		k.poke()
+	}
+	switch {
+	case k.desk == nil || s.berth.Load() == nil:
+	case k == by && k.mayLend():
+		k.unroused = s
+	default:
+		s.rouseGuest()
 	}
 	ln.left(n)
 }

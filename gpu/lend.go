@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/gpuring/gpuring/internal/host"
+	"github.com/gpuring/gpuring/internal/swap"
 )
 
 // Lending the seat.
@@ -132,25 +133,38 @@ func (l *loan) paused() bool {
 	return until != 0
 }
 
-// leave gives up the seat: as a loan if that is allowed, or else to the waiter
-// that has waited longest.
-func (k *desk) leave(now int64, lend bool) {
+// lend lends the seat to the caller that was just served. The lender may then
+// sleep in a berth; lend reports whether it has been handed the seat there.
+func (k *desk) lend(g guest) (seat bool) {
 	l := &k.loan
-	if lend && l.fuse == nil {
+	if l.fuse == nil {
 		var err error
-		l.fuse, err = host.NewFuse(k.recall)
-		l.noFuse = err != nil
+		if l.fuse, err = host.NewFuse(k.recall); err != nil {
+			l.noFuse = true
+			k.pass()
+			return false
+		}
+	}
+	now, others, unroused := host.Now(), k.count.Load(), k.unroused
+	k.unroused, l.lentAt = nil, now
+	l.count(now, others+1)
+	k.berths.visit(now, now+lendFor)
+
+	var b *berth
+	if len(g.waiter.Ch) == 0 && g.stream.prompt.stay.Load() <= int64(others)*frequent && !g.mustWake(now) && swap.Allowed() {
+		b = k.berths.book(g, unroused)
 	}
 	fuse := l.fuse
-	if !lend || fuse == nil {
-		k.seat <- struct{}{}
-		return
-	}
-	l.lentAt = now
-	l.count(now, k.count.Load()+1)
 	l.borrower.Store(&k.lastServed.prompt)
 	now = host.Now() // from here on, whenever the fuse runs out, it finds the loan
 	fuse.Within(now, now+2*promptGap, now+lendFor)
+	if b != nil {
+		return b.sleep(g.stream)
+	}
+	if unroused != nil {
+		unroused.rouseGuest()
+	}
+	return false
 }
 
 // claim takes a seat that is lent.
@@ -162,13 +176,15 @@ func (k *desk) recall() {
 		k.loan.recalled(host.Now())
 		k.seat <- struct{}{}
 	}
+	k.berths.rouseAll()
 }
 
 // beforeSleep keeps the fuse from waking its thread for nothing.
-func (l *loan) beforeSleep(now, until int64) {
-	switch {
+func (k *desk) beforeSleep(now, until int64) {
+	switch l := &k.loan; {
 	case l.fuse == nil:
 	case until-l.lentAt > 10*lendFor:
+		k.berths.rouseAll()
 		l.fuse.PutOut()
 	default:
 		l.fuse.Within(now, until+2*promptGap, until+lendFor)

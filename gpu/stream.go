@@ -22,7 +22,8 @@ type Stream struct {
 	adopted bool
 	point   *Point
 	prompt  promptness
-	dead    chan struct{} // closed once failure is set
+	berth   atomic.Pointer[berth] // where one of its callers sleeps, or nil; set under mu
+	dead    chan struct{}         // closed once failure is set
 
 	// The right to submit is the one token of this channel, so that waiting for
 	// it can be cancelled. The next fields are its holder's.

@@ -76,7 +76,7 @@ func (s *Stream) wait(ctx context.Context, seq uint64) error {
 	if k != nil {
 		defer func() { s.prompt.leftAt.Store(host.Now()) }()
 		if seat = k.seat; k.claim() {
-			interrupted = k.lead(ctx, s, w)
+			interrupted = k.sit(ctx, s, w)
 		}
 	}
 	for interrupted == nil && len(w.Ch) == 0 {
@@ -84,7 +84,7 @@ func (s *Stream) wait(ctx context.Context, seq uint64) error {
 		case err := <-w.Ch:
 			return err
 		case <-seat:
-			interrupted = k.lead(ctx, s, w)
+			interrupted = k.sit(ctx, s, w)
 		case <-ctx.Done():
 			interrupted = ctx.Err()
 		}

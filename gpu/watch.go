@@ -36,6 +36,7 @@ type watch struct {
 	cursor     int
 	served     int // waiters that it has given results
 	lastServed *Stream
+	unroused   *Stream // it was served in a berth, and may be lent the seat there
 	eagerAt    int64
 	retryAt    int64 // the gate was full, so no look is due before this
 	rang       bool  // a bell was taken, and its looks are still owed

@@ -1,6 +1,0 @@
-//go:build !go1.26 || go1.27
-
-package gstate
-
-// A release that was not checked loses the guard on locks, and nothing else.
-const threadAt = 0

@@ -1,0 +1,6 @@
+//go:build !go1.26 || go1.27
+
+package gstate
+
+// A release that was not checked loses what rests on the count of locks, and nothing else.
+const threadAt = 0
