@@ -294,3 +294,35 @@ func TestGuestsAreRousedUnlessTheFuseKeepsBurning(t *testing.T) {
 	k.pass()
 	require.Len(t, k.seat, 1)
 }
+
+// The fuse would rouse these too, but only once loans cease. This one does nothing.
+func TestGuestsAreRousedWhileLoansGoOn(t *testing.T) {
+	c := newCrowd(t)
+	k, err := c.dev.pickDesk()
+	require.NoError(t, err)
+	<-k.seat
+	defer k.pass()
+	k.loan.fuse, err = host.NewFuse(func() {})
+	require.NoError(t, err)
+
+	served := newLodger(host.Never)
+	served.stream = c.stream()
+	m, err := served.stream.Mark()
+	require.NoError(t, err)
+	served.waiter.Tag = deskLane
+	served.stream.mu.Lock()
+	served.stream.subscribe(m.seq, served.waiter, host.Now(), &k.watch)
+	served.stream.mu.Unlock()
+	served.enter(t, &k.berths, nil)
+	served.stream.finish(m.seq, host.Now(), nil)
+	require.False(t, served.asleepIn(&k.berths))
+	require.False(t, <-served.woke)
+
+	cancelled := newLodger(host.Never).enter(t, &k.berths, nil)
+	close(cancelled.cancel)
+	k.lastServed = served.stream
+	require.False(t, k.lend(served.guest))
+	require.False(t, cancelled.asleepIn(&k.berths))
+	require.False(t, <-cancelled.woke)
+	require.True(t, k.claim())
+}
