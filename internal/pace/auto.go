@@ -11,6 +11,8 @@ import (
 const (
 	guard     = 3 * us    // be awake this long before the earliest expected end
 	spinPast  = 25 * us   // and spin this long past the latest
+	shortStep = 100 * us  // below this length, even the few sleeps that overshoot cost 1% of the steps,
+	wideGuard = 20 * us   // so this is the guard
 	leastNap  = 10 * us   // a shorter sleep costs more CPU than it saves
 	shallow   = 180 * us  // a sleep up to this ends punctually, on a warm core
 	landing   = 60 * us   // a deeper one ends at least this long before its aim
@@ -67,7 +69,10 @@ func (w *Wait) auto(now int64, c Conditions) Step {
 	var sleep int64
 	switch left := early - age; {
 	case spin && age < late+spinPast:
-		sleep = taper(left-guard, budget, g.mid < warmUpTo, c.Lateness)
+		if left -= guard; g.mid < shortStep {
+			left -= wideGuard - guard
+		}
+		sleep = taper(left, budget, g.mid < warmUpTo, c.Lateness)
 	case left > nap:
 		sleep = max(left-c.Lateness.Of(Nap(left))/2, left/2)
 	case g.samples == 0:

@@ -57,6 +57,23 @@ func TestAutoIsPromptAndMostlyAsleepOnSteadyWork(t *testing.T) {
 	}
 }
 
+func TestAShortStepSleepsButBearsALateTimer(t *testing.T) {
+	s, sleeps := newHost(t), 0
+	usual := s.overshoot
+	s.repeat(100, always(60*us))
+	s.overshoot = func(sleep time.Duration) time.Duration {
+		if sleeps++; sleeps%20 == 0 {
+			return 25 * us
+		}
+		return usual(sleep)
+	}
+	for range 100 {
+		a := s.wait(60 * us)
+		require.Less(t, a.late, 3*us)
+		require.NotEmpty(t, a.sleeps)
+	}
+}
+
 func TestAutoNapsThroughWorkOfAnyLength(t *testing.T) {
 	s, random := newHost(t), rand.New(rand.NewPCG(3, 4))
 	m := s.repeat(500, func() time.Duration { return 200*us + time.Duration(random.Int64N(int64(4800*us))) })
