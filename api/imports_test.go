@@ -20,7 +20,7 @@ var layers = [][]string{
 	{"ring"},
 	{"timerwheel"},
 	{"plan", "internal/pace"},
-	{"reactor", "internal/loop", "internal/poller"},
+	{"reactor", "internal/gstate", "internal/loop", "internal/poller", "internal/swap"},
 	{"fill"},
 	{"gpu", "internal/bridge", "internal/driver"},
 	{"gpu/dispatch", "gpu/readback", "gpu/registry"},

@@ -3,14 +3,14 @@ package gpu
 import (
 	"sync"
 
-	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/swap"
 )
 
 // Berths.
 //
 // Even one runnable goroutine makes the scheduler wake a spare thread, which finds
-// nothing to do. On many streams that adds half to the CPU. So where loans are
+// nothing to do. On many streams that adds 40% to the CPU. So where loans are
 // frequent, a lender sleeps in a berth, which is a swap.Cell. When its own turn
 // comes, the lender of that moment changes places with it, and the scheduler hears
 // of neither.
@@ -21,29 +21,13 @@ import (
 // there are guests the loan's fuse is lit, and rouses all when it runs out; so a
 // holder that is stuck cannot strand them.
 const (
-	frequent  = 2 * lendFor // between loans, at most
-	maxBerths = 256
+	frequent    = 2 * lendFor // between loans, at most
+	maxBerths   = 256
+	censusEvery = 2 * lendFor // of the scheduler's processors
 
 	// A guest whose deadline is this near is left to the runtime's timer.
 	nearDeadline = 2 * cancelEvery
 )
-
-// guest is a caller of Wait that has lent its seat.
-type guest struct {
-	stream   *Stream
-	waiter   *loop.Waiter
-	done     <-chan struct{} // of its context
-	deadline int64
-}
-
-func (g *guest) mustWake(now int64) bool {
-	select {
-	case <-g.done:
-		return true
-	default:
-		return g.deadline-now < nearDeadline
-	}
-}
 
 // berth holds a guest, or else its keeper.
 type berth struct {
@@ -66,7 +50,24 @@ type berths struct {
 	taken, free []*berth
 	closed      bool
 
-	visitedAt int64 // the seat holder's
+	// The seat holder's.
+	visitedAt  int64
+	processors host.Processors
+	censusAt   int64
+	crowded    bool
+}
+
+// admit reports whether a lender should sleep in a berth. Swaps leave the timers
+// and the run queue of their processor to an idle one. With none idle, loans must go
+// through the scheduler, which then has no thread to wake anyway.
+func (bs *berths) admit(g guest, now, others int64) bool {
+	if len(g.waiter.Ch) > 0 || g.stream.prompt.stay.Load() > others*frequent || g.interruptedBy(now+nearDeadline) || !swap.Allowed() {
+		return false
+	}
+	if now-bs.censusAt >= censusEvery {
+		bs.censusAt, bs.crowded = now, bs.processors.AllBusy()
+	}
+	return !bs.crowded
 }
 
 // book finds a berth for a lender: the borrower's, if that is in one, or else a free
@@ -171,7 +172,7 @@ func (bs *berths) visit(now, until int64) {
 	bs.mu.Lock()
 	defer bs.mu.Unlock()
 	for _, b := range bs.taken {
-		if until-now > cancelEvery || b.guest.mustWake(now) {
+		if until-now > cancelEvery || b.guest.interruptedBy(now+nearDeadline) {
 			b.rouse()
 		}
 	}

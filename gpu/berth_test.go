@@ -31,6 +31,11 @@ func needsBerths(t *testing.T) {
 	t.Cleanup(func() { goleak.VerifyNone(t, before) })
 }
 
+func useProcessors(t *testing.T, n int) {
+	before := runtime.GOMAXPROCS(n)
+	t.Cleanup(func() { runtime.GOMAXPROCS(before) })
+}
+
 // lodger is a guest of berths that have no desk, and so no fuse to rouse it.
 type lodger struct {
 	guest
@@ -107,13 +112,43 @@ func TestWhoGetsNoBerth(t *testing.T) {
 	}
 }
 
+// Nobody would run the timers of the processor on which the swaps happen.
+func TestNobodyIsAdmittedWhileNoProcessorIsIdle(t *testing.T) {
+	needsBerths(t)
+	useProcessors(t, 2)
+	var bs berths
+	g, now := newLodger(host.Never).guest, int64(0)
+	admitted := func() bool {
+		now += censusEvery
+		return bs.admit(g, now, 1)
+	}
+	require.Eventually(t, admitted, time.Minute, time.Millisecond)
+	require.Zero(t, testing.AllocsPerRun(10, func() { admitted() }))
+
+	var stop atomic.Bool
+	defer stop.Store(true)
+	go func() {
+		for !stop.Load() {
+			continue
+		}
+	}()
+	require.Eventually(t, func() bool {
+		for range 100 {
+			if admitted() {
+				return false
+			}
+		}
+		return true
+	}, time.Minute, time.Millisecond)
+}
+
 func TestVisitsRouseTheGuestsWhoseContextsEnd(t *testing.T) {
 	needsBerths(t)
 	var bs berths
 	defer bs.close()
 	now := int64(time.Hour)
 	cancelled := newLodger(host.Never).enter(t, &bs, nil)
-	timed := newLodger(now+nearDeadline+cancelEvery).enter(t, &bs, nil)
+	timed := newLodger(now+nearDeadline+cancelEvery+lendFor).enter(t, &bs, nil)
 	patient := newLodger(host.Never).enter(t, &bs, nil)
 	pass := func(ns int64) {
 		for end := now + ns; now < end; now += lendFor {
@@ -145,6 +180,7 @@ type crowd struct {
 func newCrowd(t *testing.T) *crowd {
 	t.Helper()
 	needsBerths(t)
+	useProcessors(t, 8) // so that some are idle
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	r, err := reactor.New(reactor.Options{Backend: "epoll"})
 	require.NoError(t, err)

@@ -60,6 +60,42 @@ func TestCancelWakesALongSleep(t *testing.T) {
 	})
 }
 
+type brokenContext struct {
+	context.Context
+	method string
+}
+
+func (c brokenContext) Deadline() (time.Time, bool) {
+	if c.method == "Deadline" {
+		panic("a test")
+	}
+	return c.Context.Deadline()
+}
+
+func (c brokenContext) Done() <-chan struct{} {
+	if c.method == "Done" {
+		panic("a test")
+	}
+	return c.Context.Done()
+}
+
+func (c brokenContext) Err() error { panic("a test") }
+
+func TestAContextThatPanicsTakesNothingWithIt(t *testing.T) {
+	eachScene(t, gpu.Options{Seats: 1}, func(t *testing.T, c *scene) {
+		cancelled, cancel := context.WithCancel(context.Background())
+		cancel()
+		for _, method := range []string{"Deadline", "Done", "Err"} {
+			s, open := c.gated()
+			m := c.Mark(s)
+			require.Panics(t, func() { _ = m.Wait(brokenContext{cancelled, method}) })
+			require.Zero(t, c.Device.Stats().PendingWaits)
+			open()
+			require.NoError(t, m.Wait(rig.Context(t)))
+		}
+	})
+}
+
 func TestCancelledHolderPassesTheSeatOn(t *testing.T) {
 	eachScene(t, gpu.Options{Seats: 1, StallAfter: time.Hour}, func(t *testing.T, c *scene) {
 		held, _ := c.gated()

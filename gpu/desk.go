@@ -1,7 +1,6 @@
 package gpu
 
 import (
-	"context"
 	"slices"
 
 	"github.com/gpuring/gpuring"
@@ -106,22 +105,18 @@ func (d *Device) pickDesk() (*desk, error) {
 }
 
 // sit is for a caller that has taken the seat. It returns once that is given up,
-// and the caller is in no berth. An error is the context's.
-func (k *desk) sit(ctx context.Context, s *Stream, w *loop.Waiter) error {
-	g := guest{s, w, ctx.Done(), host.Never}
-	if t, ok := ctx.Deadline(); ok {
-		g.deadline = host.At(t)
-	}
+// and the caller is in no berth. It reports whether the caller's context has ended.
+func (k *desk) sit(g guest) (interrupted bool) {
 	for {
-		if lend, err := k.lead(ctx, g); !lend || !k.lend(g) {
-			return err
+		if lend, interrupted := k.lead(g); !lend || !k.lend(g) {
+			return interrupted
 		}
 	}
 }
 
 // lead runs the desk until the caller has its result, the seat is to be lent, or
-// ctx ends. It passes the seat on unless that is to be lent.
-func (k *desk) lead(ctx context.Context, g guest) (lend bool, err error) {
+// its context ends. It passes the seat on unless that is to be lent.
+func (k *desk) lead(g guest) (lend, interrupted bool) {
 	seated.Add(1)
 	k.leading.Store(g.stream)
 	now := host.Now()
@@ -142,15 +137,13 @@ func (k *desk) lead(ctx context.Context, g guest) (lend bool, err error) {
 		k.round(now, false)
 		switch ended := len(g.waiter.Ch) > 0; {
 		case ended && k.lastServed != g.stream:
-			return false, nil // two are runnable anyway
+			return false, false // two are runnable anyway
 		case k.mayLend():
-			return true, nil
+			return true, false
 		case ended:
-			return false, nil
-		case g.done != nil && ctx.Err() != nil:
-			return false, ctx.Err()
-		case now >= g.deadline:
-			return false, context.DeadlineExceeded
+			return false, false
+		case g.interruptedBy(now):
+			return false, true
 		case k.served > 0:
 			k.rouseServed()
 			k.alarm.Yield(now)

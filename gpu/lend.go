@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/gpuring/gpuring/internal/host"
-	"github.com/gpuring/gpuring/internal/swap"
 )
 
 // Lending the seat.
@@ -151,7 +150,7 @@ func (k *desk) lend(g guest) (seat bool) {
 	k.berths.visit(now, now+lendFor)
 
 	var b *berth
-	if len(g.waiter.Ch) == 0 && g.stream.prompt.stay.Load() <= int64(others)*frequent && !g.mustWake(now) && swap.Allowed() {
+	if k.berths.admit(g, now, int64(others)) {
 		b = k.berths.book(g, unroused)
 	}
 	fuse := l.fuse

@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -53,6 +54,23 @@ func (s *Stream) glance(seq uint64, doubt time.Duration) (ended bool, err error)
 	return s.result(seq)
 }
 
+// guest is a caller of Wait, as a desk knows it.
+type guest struct {
+	stream   *Stream
+	waiter   *loop.Waiter
+	done     <-chan struct{} // of its context
+	deadline int64
+}
+
+func (g *guest) interruptedBy(then int64) bool {
+	select {
+	case <-g.done:
+		return true
+	default:
+		return then >= g.deadline
+	}
+}
+
 func (s *Stream) wait(ctx context.Context, seq uint64) error {
 	if ended, err := s.result(seq); ended {
 		return err
@@ -66,31 +84,36 @@ func (s *Stream) wait(ctx context.Context, seq uint64) error {
 	}
 	w := d.loop.Borrow()
 	defer d.loop.Return(w)
+	// The context may panic, so it is called only while nothing is subscribed or held.
+	g := guest{s, w, ctx.Done(), host.Never}
+	if t, ok := ctx.Deadline(); ok {
+		g.deadline = host.At(t)
+	}
 	k, ended, err := s.join(seq, w)
 	if ended {
 		return err
 	}
 
 	var seat chan struct{}
-	var interrupted error
+	var interrupted bool
 	if k != nil {
 		defer func() { s.prompt.leftAt.Store(host.Now()) }()
 		if seat = k.seat; k.claim() {
-			interrupted = k.sit(ctx, s, w)
+			interrupted = k.sit(g)
 		}
 	}
-	for interrupted == nil && len(w.Ch) == 0 {
+	for !interrupted && len(w.Ch) == 0 {
 		select {
 		case err := <-w.Ch:
 			return err
 		case <-seat:
-			interrupted = k.sit(ctx, s, w)
-		case <-ctx.Done():
-			interrupted = ctx.Err()
+			interrupted = k.sit(g)
+		case <-g.done:
+			interrupted = true
 		}
 	}
-	if interrupted != nil && s.unsubscribe(seq, w) {
-		return errs.Interrupted(interrupted)
+	if interrupted && s.unsubscribe(seq, w) {
+		return errs.Interrupted(cmp.Or(ctx.Err(), context.DeadlineExceeded))
 	}
 	return <-w.Ch
 }

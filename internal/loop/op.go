@@ -91,13 +91,14 @@ func (o Op) Wait(ctx context.Context) error {
 	}
 	w := l.Borrow()
 	defer l.Return(w)
+	done := ctx.Done() // first, since a panic must not leave w subscribed
 	if err := src.Subscribe(id, w); err != nil {
 		return err
 	}
 	select {
 	case err := <-w.Ch:
 		return err
-	case <-ctx.Done():
+	case <-done:
 		if src.Unsubscribe(id, w) {
 			return errs.Interrupted(ctx.Err())
 		}
