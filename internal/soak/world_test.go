@@ -128,13 +128,17 @@ func (w *world) warned(err error) {
 	case code == gpuring.ErrPanic && strings.Contains(err.Error(), deliberate):
 		w.reported++
 	case code == gpuring.ErrDeviceLost:
-		for _, d := range w.devices {
-			if errors.Is(d.Err(), gpuring.ErrDeviceLost) {
-				d.lostAt = min(d.lostAt, w.now())
-			}
-		}
+		w.noteLosses()
 	case code != gpuring.ErrStalled:
 		w.violate("a warning: %v", err)
+	}
+}
+
+func (w *world) noteLosses() {
+	for _, d := range w.devices {
+		if errors.Is(d.Err(), gpuring.ErrDeviceLost) {
+			d.lostAt = min(d.lostAt, w.now())
+		}
 	}
 }
 
@@ -370,6 +374,7 @@ func (w *world) called(x *wait, err error) {
 		panic(deliberate)
 	case w.closing:
 	case n < 5:
+		w.noteLosses() // their warnings may be queued behind this callback
 		slow := w.upTo(4 * w.scale)
 		w.excused += int64(slow)
 		w.check(w.reactor.Advance(slow))
