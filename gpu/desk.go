@@ -17,8 +17,8 @@ const maxSeats = 64
 //
 // The caller that holds the seat sleeps and spins on its own thread, for all the
 // desk's lanes. The others are parked: the holder wakes them and yields, so they
-// run on its thread at once. When its own wait ends, the seat goes to the one
-// that has waited longest.
+// run on its thread at once. When its own wait ends, it passes the seat on.
+// Prompt callers take short cuts: see lend.go and berth.go.
 type desk struct {
 	watch
 	ownAlarm loop.Alarm
@@ -162,7 +162,7 @@ func (k *desk) lead(g guest) (lend, interrupted bool) {
 	}
 }
 
-// pass gives the seat to a guest, or else to the caller that has been parked longest.
+// pass gives the seat to a caller in a berth, or else to the one parked longest.
 func (k *desk) pass() {
 	k.rouseServed()
 	if !k.berths.handSeat() {
