@@ -3,10 +3,16 @@ linters:
   default: standard
   enable:
     - errorlint
+    - forbidigo
     - misspell
     - unconvert
     - unparam
     - wastedassign
+  settings:
+    forbidigo:
+      forbid:
+        - pattern: ^testing\.AllocsPerRun$
+          msg: use allocs.Warm, which neither counts first uses nor rounds down
 formatters:
   enable:
     - gofmt

@@ -16,7 +16,7 @@ const module = "github.com/gpuring/gpuring"
 // layers lists the folders from the bottom up. A package may import its own
 // layer and those below it.
 var layers = [][]string{
-	{".", "internal/child", "internal/errs", "internal/host", "internal/hwpark", "internal/nouring", "internal/typed"},
+	{".", "internal/allocs", "internal/child", "internal/errs", "internal/host", "internal/hwpark", "internal/nouring", "internal/typed"},
 	{"ring"},
 	{"timerwheel"},
 	{"plan", "internal/pace"},

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/allocs"
 )
 
 func openStream(t testing.TB) *stream {
@@ -31,7 +32,7 @@ func TestSyncAllocatesNothing(t *testing.T) {
 	require.NoError(t, err)
 	for _, out := range []*mark{nil, new(mark)} {
 		for _, timeout := range []time.Duration{-1, time.Hour} {
-			require.Zero(t, testing.AllocsPerRun(200, func() {
+			require.Zero(t, allocs.Warm(200, func() {
 				if failed := s.sync(point, 1000, timeout, out); failed != nil {
 					err = failed
 				}

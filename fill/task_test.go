@@ -14,6 +14,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/fill"
+	"github.com/gpuring/gpuring/internal/allocs"
 	"github.com/gpuring/gpuring/internal/gstate"
 	"github.com/gpuring/gpuring/reactor"
 )
@@ -390,8 +391,8 @@ func TestVirtualReactorMayChangeThreads(t *testing.T) {
 func TestSwitchesAllocateNothing(t *testing.T) {
 	g := newRig(t, "", fill.Options{})
 	require.NoError(t, g.Run(g.ctx, func(task *fill.Task) error {
-		assert.Zero(t, testing.AllocsPerRun(200, func() { _ = task.Yield() }))
-		assert.Zero(t, testing.AllocsPerRun(200, func() { _ = task.Await(g.r.After(us)) }))
+		assert.Zero(t, allocs.Warm(200, func() { _ = task.Yield() }))
+		assert.Zero(t, allocs.Warm(200, func() { _ = task.Await(g.r.After(us)) }))
 		return nil
 	}))
 }

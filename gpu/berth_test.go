@@ -15,6 +15,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/allocs"
 	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/loop"
 	"github.com/gpuring/gpuring/internal/simdriver"
@@ -123,7 +124,7 @@ func TestNobodyIsAdmittedWhileNoProcessorIsIdle(t *testing.T) {
 		return bs.admit(g, now, 1)
 	}
 	require.Eventually(t, admitted, time.Minute, time.Millisecond)
-	require.Zero(t, testing.AllocsPerRun(10, func() { admitted() }))
+	require.Zero(t, allocs.Warm(10, func() { admitted() }))
 
 	var stop atomic.Bool
 	defer stop.Store(true)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/gpu/sim"
+	"github.com/gpuring/gpuring/internal/allocs"
 	"github.com/gpuring/gpuring/internal/kernels"
 	"github.com/gpuring/gpuring/internal/rig"
 	"github.com/gpuring/gpuring/plan"
@@ -52,18 +53,19 @@ func TestWarmWaitsAllocateNothing(t *testing.T) {
 					}
 				}),
 			} {
-				step := func() {
-					rows++
-					err := s.Launch(busy, gpu.Shape{}, uint64(50*time.Microsecond), 0, 0)
-					if err == nil {
-						err = wait()
-					}
-					if err != nil {
-						t.Error(err)
-					}
+				// A slow host finds the shorter done at its first look, and never sleeps.
+				for _, length := range []time.Duration{50 * time.Microsecond, 500 * time.Microsecond} {
+					require.Zero(t, allocs.Warm(20, func() {
+						rows++
+						err := s.Launch(busy, gpu.Shape{}, uint64(length), 0, 0)
+						if err == nil {
+							err = wait()
+						}
+						if err != nil {
+							t.Error(err)
+						}
+					}), "%s of %v under %s", form, length, text)
 				}
-				step()
-				require.Zero(t, testing.AllocsPerRun(20, step), "%s under %s", form, text)
 			}
 			require.NoError(t, r.Reactor.Close(ctx))
 		}

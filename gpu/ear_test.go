@@ -6,6 +6,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpuring/gpuring/internal/allocs"
 	"github.com/gpuring/gpuring/internal/loop"
 )
 
@@ -35,7 +36,7 @@ func TestAnEarAllocatesNothingForTheContextThatItHears(t *testing.T) {
 	var e ear
 	defer e.close()
 	k, done, now := &watch{alarm: new(loop.Alarm)}, make(chan struct{}), int64(0)
-	require.Zero(t, testing.AllocsPerRun(10, func() {
+	require.Zero(t, allocs.Warm(10, func() {
 		now += listenEvery
 		e.hears(done, k, now)
 	}))

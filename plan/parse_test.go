@@ -15,6 +15,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/allocs"
 	"github.com/gpuring/gpuring/plan"
 )
 
@@ -136,7 +137,7 @@ func TestRowsChooseTheBand(t *testing.T) {
 		require.Equal(t, want, i)
 		require.Equal(t, p.Bands()[want], b)
 	}
-	require.Zero(t, testing.AllocsPerRun(100, func() { p.Band(32) }))
+	require.Zero(t, allocs.Warm(100, func() { p.Band(32) }))
 }
 
 func TestFlagsAndJSONCarryAPlan(t *testing.T) {

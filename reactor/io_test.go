@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/allocs"
 	"github.com/gpuring/gpuring/reactor"
 )
 
@@ -222,12 +223,12 @@ func TestIOAllocatesOnlyItsHandle(t *testing.T) {
 	onSourceBackends(t, func(t *testing.T, r *reactor.Reactor) {
 		ours, theirs := socketPair(t)
 		ctx, in, out := sourceContext(t), []byte{0}, []byte{1}
-		require.LessOrEqual(t, testing.AllocsPerRun(300, func() {
+		require.LessOrEqual(t, allocs.Warm(300, func() {
 			read, write := r.Read(ours, in), r.Write(theirs, out)
 			if err := reactor.WaitAll(ctx, read.Op(), write.Op()); err != nil {
 				t.Fatal(err)
 			}
-		}), 2.0)
+		}), 2*300)
 	})
 }
 

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/allocs"
 	"github.com/gpuring/gpuring/reactor"
 )
 
@@ -258,7 +259,7 @@ func TestWarmTimersAndPostsAllocateNothing(t *testing.T) {
 			"Wait":   func() error { return s.After(soon).Wait(ctx) },
 			"Poll":   func() error { _, err := s.After(soon).Poll(); return err },
 		} {
-			require.Zero(t, testing.AllocsPerRun(300, func() {
+			require.Zero(t, allocs.Warm(300, func() {
 				if err := round(); err != nil {
 					t.Error(err)
 				}

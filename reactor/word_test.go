@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/allocs"
 	"github.com/gpuring/gpuring/internal/child"
 	"github.com/gpuring/gpuring/internal/loop"
 	"github.com/gpuring/gpuring/reactor"
@@ -257,7 +258,7 @@ func TestWordWaitsDoNotAllocate(t *testing.T) {
 		w, ended := newWord(t, r.Word), make(chan error, 1)
 		var value uint32
 		done := func(err error) { ended <- err }
-		require.Zero(t, testing.AllocsPerRun(500, func() {
+		require.Zero(t, allocs.Warm(500, func() {
 			value++
 			if err := w.Reach(value).OnDone(done); err != nil {
 				t.Fatal(err)

@@ -19,6 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/allocs"
 	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/nouring/nouringtest"
 )
@@ -346,8 +347,7 @@ func TestIdleRingIsNotIOWait(t *testing.T) {
 func TestWarmRingDoesNotAllocate(t *testing.T) {
 	each(t, 2, func(t *testing.T, r *Ring) {
 		w, buf := eventfd(t), make([]byte, 8)
-		// One run of many rounds, since AllocsPerRun rounds its average down.
-		require.Zero(t, testing.AllocsPerRun(1, func() {
+		require.Zero(t, allocs.Warm(1, func() {
 			for i := range 20 {
 				w.Wake()
 				r.Push(1, Read(w.FD(), buf))

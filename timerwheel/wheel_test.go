@@ -11,6 +11,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
+
+	"github.com/gpuring/gpuring/internal/allocs"
 )
 
 func TestMain(m *testing.M) {
@@ -206,7 +208,7 @@ func churn(n int) (w *Wheel[int], timers []Timer[int], step func()) {
 
 func TestNothingAllocates(t *testing.T) {
 	w, timers, step := churn(100)
-	require.Zero(t, testing.AllocsPerRun(1000, func() {
+	require.Zero(t, allocs.Warm(1000, func() {
 		step()
 		w.Cancel(&timers[0])
 		w.Set(&timers[0], 1<<40)

@@ -12,6 +12,7 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/gpu/dispatch"
+	"github.com/gpuring/gpuring/internal/allocs"
 	"github.com/gpuring/gpuring/internal/kernels"
 	"github.com/gpuring/gpuring/internal/rig"
 )
@@ -273,7 +274,7 @@ func TestAWarmUntimedDispatchAllocatesNothing(t *testing.T) {
 		sub.Uploads, sub.Mark = b.batch("").Uploads, []gpu.MarkOption{b.Device.Point("step")}
 		b.capture(sub)
 		for _, sub.Policy = range []dispatch.Policy{dispatch.Eager, dispatch.Replay} {
-			require.Zero(t, testing.AllocsPerRun(50, func() {
+			require.Zero(t, allocs.Warm(50, func() {
 				if r, err := b.Submit(sub); err != nil || r.Wait(b.ctx) != nil {
 					t.Error("the batch failed", err)
 				}

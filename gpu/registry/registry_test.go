@@ -17,6 +17,7 @@ import (
 	"github.com/gpuring/gpuring/gpu/dispatch"
 	"github.com/gpuring/gpuring/gpu/registry"
 	"github.com/gpuring/gpuring/gpu/sim"
+	"github.com/gpuring/gpuring/internal/allocs"
 	"github.com/gpuring/gpuring/internal/bridge"
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/kernels"
@@ -259,7 +260,7 @@ func TestAHandleRefreshesOncePerEpochChange(t *testing.T) {
 			f.apply(registry.Add("a", on(f.a)))
 			f.apply(registry.Add("b", on(f.b)))
 			require.Equal(t, 2, use())
-			require.Zero(t, testing.AllocsPerRun(100, func() { _, _ = h.Entry() }))
+			require.Zero(t, allocs.Warm(100, func() { _, _ = h.Entry() }))
 		}
 	})
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/allocs"
 )
 
 func TestChainKeepsEveryCodeAndCause(t *testing.T) {
@@ -34,6 +35,6 @@ func TestInterruptedMatchesItsContext(t *testing.T) {
 		err := Interrupted(fmt.Errorf("wrapped: %w", cause))
 		require.ErrorIs(t, err, cause)
 		require.Equal(t, code, gpuring.CodeOf(err))
-		require.Zero(t, testing.AllocsPerRun(10, func() { _ = Interrupted(cause) }))
+		require.Zero(t, allocs.Warm(10, func() { _ = Interrupted(cause) }))
 	}
 }

@@ -13,6 +13,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/gpuring/gpuring/internal/allocs"
 )
 
 const patience = int64(10 * time.Second)
@@ -94,7 +96,7 @@ func TestWakesMergeAndEndOneSleep(t *testing.T) {
 		require.True(t, expires(w, 300_000, handoff))
 		go w.Wake()
 		require.False(t, w.Sleep(patience, handoff))
-		require.Zero(t, testing.AllocsPerRun(10, func() { w.Wake(); w.Sleep(1, handoff); w.Sleep(1, handoff) }))
+		require.Zero(t, allocs.Warm(10, func() { w.Wake(); w.Sleep(1, handoff); w.Sleep(1, handoff) }))
 		w = newWaker(t) // a signal may have come before the goroutine's Wake
 	}
 }

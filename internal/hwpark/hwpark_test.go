@@ -15,6 +15,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpuring/gpuring/internal/allocs"
 	"github.com/gpuring/gpuring/internal/host"
 )
 
@@ -45,7 +46,7 @@ func TestWaitEndsAtItsLimit(t *testing.T) {
 			Wait(word, 0, ns)
 			require.GreaterOrEqual(t, host.Now()-start, ns)
 		}
-		require.Zero(t, testing.AllocsPerRun(5, func() { Wait(word, 0, 200_000) }))
+		require.Zero(t, allocs.Warm(5, func() { Wait(word, 0, 200_000) }))
 	})
 }
 

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/allocs"
 	"github.com/gpuring/gpuring/internal/child"
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/kernels"
@@ -352,7 +353,7 @@ func testAllocations(t *testing.T, r *rig) {
 		"Fill":        func() error { return r.Fill(r.s, r.at(markWord), 0, 8) },
 		"LaunchGraph": func() error { return r.LaunchGraph(r.s, g) },
 	} {
-		require.Zero(t, testing.AllocsPerRun(50, func() { must(name, call()) }), name)
+		require.Zero(t, allocs.Warm(50, func() { must(name, call()) }), name)
 	}
 }
 

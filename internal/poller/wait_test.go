@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/allocs"
 	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/nouring/nouringtest"
 	"github.com/gpuring/gpuring/ring"
@@ -162,8 +163,7 @@ func TestWarmTurnsDoNotAllocate(t *testing.T) {
 				t.Fatal(err)
 			}
 		}
-		// One run of many rounds, since AllocsPerRun rounds its average down.
-		require.Zero(t, testing.AllocsPerRun(1, func() {
+		require.Zero(t, allocs.Warm(1, func() {
 			for i := range 20 {
 				out = out[:0]
 				r.Submit(1, Request{Kind: Read, FD: a.fd, Buf: in[:4]})

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/allocs"
 	"github.com/gpuring/gpuring/internal/host"
 )
 
@@ -72,7 +73,7 @@ func TestLaneKeepsItsDepthAndDrains(t *testing.T) {
 	}
 	_, _, ok := l.Next()
 	require.False(t, ok)
-	require.Zero(t, testing.AllocsPerRun(100, func() {
+	require.Zero(t, allocs.Warm(100, func() {
 		oldest := l.Oldest()
 		l.Done()
 		if _, slot, ok := l.Next(); !ok || slot != oldest {
