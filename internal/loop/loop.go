@@ -15,6 +15,7 @@ package loop
 import (
 	"context"
 	"log/slog"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -123,6 +124,17 @@ func (l *Loop) Futexes() bool { return l.futexes }
 
 // OnLoop reports whether the caller is a callback or a task of l.
 func (l *Loop) OnLoop() bool {
+	if here := l.turnsHere(); !here || !l.Virtual() {
+		return here
+	}
+	// Advance only borrows its thread, and the caller may have moved onto or off
+	// that one while it asked.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	return l.turnsHere()
+}
+
+func (l *Loop) turnsHere() bool {
 	return l.inTurn.Load() && l.thread.Load() == int64(unix.Gettid())
 }
 
