@@ -30,12 +30,11 @@ type Stall struct {
 // Health returns the device's state. It makes no driver call and never blocks.
 // A fault is found by a wait or a call, so an idle device shows none.
 func (d *Device) Health() Health {
-	now := d.loop.Now()
-	h := Health{Err: cmp.Or(d.Err(), d.stuck(now))}
+	h := Health{Err: cmp.Or(d.Err(), d.stuck(d.loop.Now()))}
 	for _, s := range d.allStreams() {
 		s.mu.Lock()
 		if s.stalled {
-			h.Stalled = append(h.Stalled, Stall{s.id, s.oldestWait(now)})
+			h.Stalled = append(h.Stalled, Stall{s.id, s.oldestWait(d.loop.Now())})
 		}
 		s.mu.Unlock()
 	}
@@ -57,7 +56,7 @@ func (d *Device) stuck(now int64) error {
 	return nil
 }
 
-// oldestWait needs Stream.mu.
+// oldestWait needs Stream.mu, and a reading of the clock that was taken under it.
 func (s *Stream) oldestWait(now int64) time.Duration {
 	for seq := s.done.Load(); seq != s.sought; {
 		seq++
@@ -98,7 +97,7 @@ type Stats struct {
 
 // Stats returns a snapshot. It makes no driver call, and works after Close.
 func (d *Device) Stats() Stats {
-	t, now, streams := &d.tally, d.loop.Now(), d.allStreams()
+	t, streams := &d.tally, d.allStreams()
 	stats := Stats{
 		Streams:         len(streams),
 		ServedByLoop:    t.served[loopLane].Load(),
@@ -124,7 +123,7 @@ func (d *Device) Stats() Stats {
 		}
 		if waits > 0 {
 			stats.PendingWaits += waits
-			stats.OldestWait = max(stats.OldestWait, s.oldestWait(now))
+			stats.OldestWait = max(stats.OldestWait, s.oldestWait(d.loop.Now()))
 		}
 		s.mu.Unlock()
 	}
@@ -143,10 +142,10 @@ type Pending struct {
 // in proportion to their number.
 func (d *Device) Pending() []Pending {
 	var all []Pending
-	now := d.loop.Now()
 	for _, s := range d.allStreams() {
 		byPoint := map[string]Pending{}
 		s.mu.Lock()
+		now := d.loop.Now()
 		for seq := s.done.Load(); seq != s.sought; {
 			seq++
 			t := s.slot(seq)

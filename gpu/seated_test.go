@@ -18,3 +18,12 @@ var QuerySlots = bits.OnesCount64(querySlots)
 
 // GateClosed reports whether d's release has begun.
 func GateClosed(d *Device) bool { return d.gate.busy.Load()&gateClosed != 0 }
+
+// Lock holds up whoever reads or changes s.
+func Lock(s *Stream) (unlock func()) {
+	s.mu.Lock()
+	return s.mu.Unlock
+}
+
+// Judge is the watchdog's verdict on whether s is stalled.
+func Judge(s *Stream) bool { return s.dev.dog.judge(s) }

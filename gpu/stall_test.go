@@ -1,11 +1,14 @@
 package gpu_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
+	"runtime"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpuring/gpuring"
@@ -121,6 +124,45 @@ func TestSlowButMovingStreamIsNoStall(t *testing.T) {
 	v.advance(time.Minute)
 	require.NoError(t, <-result)
 	require.Zero(t, v.Stats().Stalls)
+}
+
+// A reader that is held up must not judge a newer state by an older clock.
+func TestAgesAreOfTheMomentThatAStreamIsRead(t *testing.T) {
+	v := newVirtualScene(t, gpu.Options{StallAfter: time.Second})
+	s := got(v.NewStream())
+	v.work(s, time.Hour).Chan()
+	stacks := make([]byte, 1<<20)
+	afterASecond := func(reader string, read func()) {
+		unlock, done := gpu.Lock(s), inBackground(func() error { read(); return nil })
+		func() {
+			defer unlock()
+			rig.Eventually(t, reader+" was held up", func() bool {
+				for stack := range bytes.SplitSeq(stacks[:runtime.Stack(stacks, true)], []byte("\n\n")) {
+					if bytes.Contains(stack, []byte("[sync.Mutex.Lock")) && bytes.Contains(stack, []byte(")."+reader+"(")) {
+						return true
+					}
+				}
+				return false
+			})
+			v.advance(time.Second)
+		}()
+		require.NoError(t, rig.Receive(t, done))
+	}
+	var stalled bool
+	var health gpu.Health
+	var stats gpu.Stats
+	var pending []gpu.Pending
+	require.NoError(t, v.Reactor().Post(func() { // here, Advance only moves the clock
+		afterASecond("judge", func() { stalled = gpu.Judge(s) })
+		afterASecond("Health", func() { health = v.Health() })
+		afterASecond("Stats", func() { stats = v.Stats() })
+		afterASecond("Pending", func() { pending = v.Pending() })
+	}))
+	v.advance(0)
+	assert.True(t, stalled)
+	assert.Equal(t, []gpu.Stall{{Stream: s.ID(), OldestWait: 2 * time.Second}}, health.Stalled)
+	assert.Equal(t, 3*time.Second, stats.OldestWait)
+	assert.Equal(t, []gpu.Pending{{Stream: s.ID(), Waits: 1, OldestWait: 4 * time.Second}}, pending)
 }
 
 // hangQueries has a first wait get stuck in the driver, and returns its result.

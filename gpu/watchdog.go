@@ -158,8 +158,8 @@ func (g *watchdog) alone(fn func(now int64)) {
 // judge reports whether s is stalled, and poisons the device past the limit.
 func (g *watchdog) judge(s *Stream) bool {
 	d := g.dev
-	now := d.loop.Now()
 	s.mu.Lock()
+	now := d.loop.Now() // under the lock, lest a delayed tick undo a later one's verdict
 	var still time.Duration
 	if s.sought != s.done.Load() {
 		still = time.Duration(now - s.movedAt)
