@@ -23,8 +23,11 @@ test-epoll:
 
 # Needs qemu-user, whose forks can hang in GLib's own allocator. An emulated program
 # cannot start itself, so the packages that run children throughout are left out.
+# It is kept to one core, since across cores it does not order atomics as arm64 does.
+test-arm64: CORE = $(shell cut -d' ' -f39 /proc/self/stat)
 test-arm64:
-	GPURING_TEST_EMULATED=1 G_SLICE=always-malloc CGO_ENABLED=0 GOARCH=arm64 $(GO) test -timeout 10m -exec qemu-aarch64 \
+	GPURING_TEST_EMULATED=1 G_SLICE=always-malloc CGO_ENABLED=0 GOARCH=arm64 GOMAXPROCS=2 \
+		$(GO) test -timeout 10m -exec 'taskset -c $(CORE) qemu-aarch64' \
 		$(filter-out %/bench %/cmd/gpuring %/server/load,$(PURE))
 
 # The README's first program, in a module of its own.
