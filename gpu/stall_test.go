@@ -1,10 +1,8 @@
 package gpu_test
 
 import (
-	"bytes"
 	"context"
 	"errors"
-	"runtime"
 	"testing"
 	"time"
 
@@ -131,19 +129,11 @@ func TestAgesAreOfTheMomentThatAStreamIsRead(t *testing.T) {
 	v := newVirtualScene(t, gpu.Options{StallAfter: time.Second})
 	s := got(v.NewStream())
 	v.work(s, time.Hour).Chan()
-	stacks := make([]byte, 1<<20)
 	afterASecond := func(reader string, read func()) {
 		unlock, done := gpu.Lock(s), inBackground(func() error { read(); return nil })
 		func() {
 			defer unlock()
-			rig.Eventually(t, reader+" was held up", func() bool {
-				for stack := range bytes.SplitSeq(stacks[:runtime.Stack(stacks, true)], []byte("\n\n")) {
-					if bytes.Contains(stack, []byte("[sync.Mutex.Lock")) && bytes.Contains(stack, []byte(")."+reader+"(")) {
-						return true
-					}
-				}
-				return false
-			})
+			rig.UntilStack(t, reader+" was held up", "[sync.Mutex.Lock", ")."+reader+"(")
 			v.advance(time.Second)
 		}()
 		require.NoError(t, rig.Receive(t, done))

@@ -1,10 +1,8 @@
 package dispatch_test
 
 import (
-	"bytes"
 	"errors"
 	"math"
-	"runtime"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -320,10 +318,7 @@ func TestAnotherCallerCannotTakeTheLastMarkFromABatch(t *testing.T) {
 	require.NoError(t, sim.Intercept(b.Device, func(call string) error {
 		if call == "Launch" {
 			close(inside)
-			rig.Eventually(t, "the rival waits for the stream", func() bool {
-				stacks := make([]byte, 1<<20)
-				return bytes.Contains(stacks[:runtime.Stack(stacks, true)], []byte("gpu.(*Stream).begin("))
-			})
+			rig.UntilStack(t, "the rival waits for the stream", "gpu.(*Stream).begin(")
 		}
 		return nil
 	}))

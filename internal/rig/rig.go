@@ -6,6 +6,9 @@ import (
 	"context"
 	"log/slog"
 	"os"
+	"runtime"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -209,6 +212,20 @@ func Eventually(t testing.TB, what string, holds func() bool) {
 	for deadline := time.Now().Add(Patience); !holds(); time.Sleep(200 * time.Microsecond) {
 		require.False(t, time.Now().After(deadline), "it never happened that %s", what)
 	}
+}
+
+// UntilStack waits until the stack trace of some one goroutine has all the parts.
+func UntilStack(t testing.TB, what string, parts ...string) {
+	t.Helper()
+	buf := make([]byte, 1<<20)
+	Eventually(t, what, func() bool {
+		for stack := range strings.SplitSeq(string(buf[:runtime.Stack(buf, true)]), "\n\n") {
+			if !slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(stack, part) }) {
+				return true
+			}
+		}
+		return false
+	})
 }
 
 // Receive waits for a value.
