@@ -4,7 +4,7 @@ APIDIFF_VERSION := v0.0.0-20261121134650-e1094eeca1b5
 TOOLS := $(CURDIR)/build/tools
 
 # The packages that need no cgo.
-PURE = $(shell CGO_ENABLED=0 $(GO) list -e ./... | grep -v -e /api$$ -e /capi -e /internal/abi)
+PURE = $(shell CGO_ENABLED=0 $(GO) list -e ./... | grep -v -e /api$$ -e /capi -e /internal/testing/abi)
 
 .PHONY: run test test-epoll test-arm64 test-outside lint abi api api-baseline clean
 
@@ -18,7 +18,7 @@ test:
 
 # The suite in a process to which the kernel refuses io_uring.
 test-epoll:
-	$(GO) build -o build/nouring ./internal/nouring/run
+	$(GO) build -o build/nouring ./internal/testing/nouring/run
 	$(GO) test -timeout 20m -exec $(CURDIR)/build/nouring ./...
 
 # Needs qemu-user, whose forks can hang in GLib's own allocator. An emulated program
@@ -41,7 +41,7 @@ lint: $(TOOLS)/golangci-lint
 
 # Our declarations against the vendors' headers and libraries.
 abi:
-	internal/abi/run.sh
+	internal/testing/abi/run.sh
 
 # Fails if the Go API has changed incompatibly since the baseline.
 api: $(TOOLS)/apidiff
@@ -60,4 +60,4 @@ $(TOOLS)/apidiff:
 clean:
 	rm -rf build
 
-include capi/capi.mk internal/soak/soak.mk
+include capi/capi.mk internal/testing/soak/soak.mk

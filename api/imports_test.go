@@ -16,16 +16,17 @@ const module = "github.com/gpuring/gpuring"
 // layers lists the folders from the bottom up. A package may import its own
 // layer and those below it.
 var layers = [][]string{
-	{".", "internal/allocs", "internal/child", "internal/errs", "internal/host", "internal/hwpark", "internal/nouring", "internal/typed"},
+	{".", "internal/bridge", "internal/errs", "internal/sys", "internal/typed"},
 	{"ring"},
 	{"timerwheel"},
-	{"plan", "internal/pace"},
-	{"reactor", "internal/gstate", "internal/loop", "internal/poller", "internal/swap"},
+	{"plan", "internal/predict"},
+	{"reactor", "internal/loop", "internal/sys/gstate", "internal/swap"},
 	{"fill"},
-	{"gpu", "internal/bridge", "internal/driver"},
+	{"gpu", "internal/driver"},
 	{"gpu/dispatch", "gpu/readback", "gpu/registry"},
-	{"gpu/cuda", "gpu/hip", "gpu/sim", "internal/devices", "internal/kernels", "internal/native", "internal/simdriver"},
-	{"api", "bench", "capi", "cmd", "examples", "metrics", "python", "internal/abi", "internal/rig", "internal/soak", "internal/standin"},
+	{"gpu/cuda", "gpu/hip", "gpu/sim", "internal/devices", "internal/driver/kernels", "internal/driver/native", "internal/driver/simdriver"},
+	{"bench", "capi", "cmd", "examples", "metrics", "python"},
+	{"api", "internal/testing"}, // so nothing that ships can import a test's tools
 }
 
 // layerOf returns the layer of the nearest listed folder, or -1.
@@ -59,13 +60,13 @@ func objection(folder, path string) string {
 	switch {
 	case ours && layerOf(imported) > layerOf(folder):
 		return "imports point down the layers"
-	case path == "C" && !under("capi", "internal/native", "internal/standin"):
+	case path == "C" && !under("capi", "internal/driver/native", "internal/testing/standin"):
 		return "only the drivers and the C library use cgo"
 	case ours || !strings.Contains(host, ".") || strings.HasPrefix(path, "golang.org/x/sys/"):
 		return ""
 	case strings.HasPrefix(path, "github.com/prometheus/") && under("metrics", "examples/server"):
 		return ""
-	case strings.HasPrefix(path, "github.com/stretchr/testify") && under("internal/rig", "internal/nouring/nouringtest"):
+	case strings.HasPrefix(path, "github.com/stretchr/testify") && under("internal/testing/rig", "internal/testing/nouring/nouringtest"):
 		return ""
 	}
 	return "it is no dependency of this package"
@@ -91,6 +92,7 @@ func TestWrongImportsAreObjectedTo(t *testing.T) {
 		"gpu":          module + "/gpu/sim",
 		"gpu/readback": module + "/gpu/cuda",
 		"reactor":      "C",
+		"bench":        module + "/internal/testing/standin",
 		"gpu/registry": "github.com/prometheus/client_golang/prometheus",
 	} {
 		assert.NotEmpty(t, objection(folder, path), "%s imports %s", folder, path)

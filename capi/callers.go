@@ -11,7 +11,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/host"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // caller is the context of a thread that blocks on a stream. It serves one call
@@ -26,17 +26,17 @@ type caller struct {
 
 	// Under callers.mu.
 	busy     bool
-	deadline int64 // host.Never if there is none
+	deadline int64 // sys.Never if there is none
 	timer    *time.Timer
-	fires    int64 // host.Never while the timer is spent
+	fires    int64 // sys.Never while the timer is spent
 }
 
 // Deadline lets a caller that sleeps on its own thread keep the time exactly.
 func (c *caller) Deadline() (time.Time, bool) {
-	if c.deadline == host.Never {
+	if c.deadline == sys.Never {
 		return time.Time{}, false
 	}
-	return host.Time(c.deadline), true
+	return sys.Time(c.deadline), true
 }
 
 // result tells a timeout from a cancel, which to the wait looked the same.
@@ -55,15 +55,15 @@ type callers struct {
 
 // enter returns a context for one call, until leave. A negative timeout is none.
 func (p *callers) enter(timeout time.Duration) *caller {
-	deadline := int64(host.Never)
+	deadline := int64(sys.Never)
 	if timeout >= 0 {
-		deadline = host.Add(host.Now(), timeout)
+		deadline = sys.Add(sys.Now(), timeout)
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	i := slices.IndexFunc(p.all, func(c *caller) bool { return !c.busy })
 	if i < 0 {
-		c := &caller{fires: host.Never}
+		c := &caller{fires: sys.Never}
 		c.Context, c.stop = context.WithCancelCause(context.Background())
 		i, p.all = len(p.all), append(p.all, c)
 	}
@@ -87,11 +87,11 @@ func (p *callers) arm(c *caller, left time.Duration) {
 func (p *callers) fire(c *caller) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	c.fires = host.Never
-	if !c.busy || c.deadline == host.Never {
+	c.fires = sys.Never
+	if !c.busy || c.deadline == sys.Never {
 		return
 	}
-	if left := c.deadline - host.Now(); left > 0 {
+	if left := c.deadline - sys.Now(); left > 0 {
 		p.arm(c, time.Duration(left))
 	} else {
 		c.stop(context.DeadlineExceeded)

@@ -55,7 +55,7 @@ wheel: lib-shared
 	$(PYTHON) python/backend/wheel_backend.py "$(LIB_OUT)/$(CAPI_FILE)" build/wheel
 
 test-python: wheel
-	$(GO) run ./internal/standin/build build/standin
+	$(GO) run ./internal/testing/standin/build build/standin
 	cd python && GPURING_LIBRARY="$(abspath $(LIB_OUT))/$(CAPI_FILE)" $(PYTOOLS)pytest -q
 
 lint-python:

@@ -18,9 +18,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpuring/gpuring"
-	"github.com/gpuring/gpuring/internal/native"
-	"github.com/gpuring/gpuring/internal/nouring/nouringtest"
-	"github.com/gpuring/gpuring/internal/standin"
+	"github.com/gpuring/gpuring/internal/driver/native"
+	"github.com/gpuring/gpuring/internal/testing/nouring/nouringtest"
+	"github.com/gpuring/gpuring/internal/testing/standin"
 )
 
 // run returns all that a command prints, and fails the test if the command does.

@@ -9,8 +9,8 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // completion has the layout of gpuring_completion.
@@ -26,7 +26,7 @@ type completion struct {
 type queue struct {
 	handle   uint64
 	capacity int
-	waker    *host.Waker
+	waker    *sys.Waker
 
 	mu          sync.Mutex
 	watches     map[uint64]*watch // by token, until drained; nil once closed
@@ -45,7 +45,7 @@ type watch struct {
 }
 
 func newQueue(capacity int) (*queue, error) {
-	waker, err := host.NewWaker()
+	waker, err := sys.NewWaker()
 	if err != nil {
 		return nil, errs.New(gpuring.ErrIO, "making a queue's eventfd: %w", err)
 	}

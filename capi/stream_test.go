@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpuring/gpuring"
-	"github.com/gpuring/gpuring/internal/allocs"
+	"github.com/gpuring/gpuring/internal/testing/allocs"
 )
 
 func openStream(t testing.TB) *stream {

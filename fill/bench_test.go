@@ -11,7 +11,7 @@ import (
 	"github.com/gpuring/gpuring/fill"
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/internal/devices"
-	"github.com/gpuring/gpuring/internal/kernels"
+	"github.com/gpuring/gpuring/internal/driver/kernels"
 	"github.com/gpuring/gpuring/reactor"
 )
 

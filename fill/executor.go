@@ -19,8 +19,8 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/sys"
 	"github.com/gpuring/gpuring/reactor"
 )
 
@@ -212,9 +212,9 @@ func (e *Executor) shut(cause error) {
 // part is an Executor as a loop.Part, which it is only to hear of Close.
 type part Executor
 
-func (*part) Next() int64          { return host.Never }
+func (*part) Next() int64          { return sys.Never }
 func (*part) Look(int64, bool)     {}
-func (*part) Expected(int64) int64 { return host.Never }
+func (*part) Expected(int64) int64 { return sys.Never }
 
 // Shut returns no channel, since the loop itself outlasts its fillers.
 func (p *part) Shut() <-chan struct{} {

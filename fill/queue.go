@@ -5,7 +5,7 @@ import (
 	"math/bits"
 	"time"
 
-	"github.com/gpuring/gpuring/internal/host"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // queue is tasks in the order of their arrival. A task is in at most one.
@@ -84,7 +84,7 @@ func (f *fillers) allBrief() bool { return f.occupied <= 1 }
 // horizon or have been held back long enough. If there is none, it returns when
 // the first has been.
 func (f *fillers) pop(now, horizon int64, tally *tally) (first *Task, overdueAt int64) {
-	overdueAt = host.Never
+	overdueAt = sys.Never
 	from, forced := 0, false
 	for left := f.occupied; left != 0; left &= left - 1 {
 		class := bits.TrailingZeros32(left)

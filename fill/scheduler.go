@@ -7,9 +7,9 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/gstate"
-	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/sys"
+	"github.com/gpuring/gpuring/internal/sys/gstate"
 	"github.com/gpuring/gpuring/reactor"
 )
 
@@ -71,7 +71,7 @@ func (s *scheduler) Next() int64 {
 	case s.fillers.occupied != 0:
 		return s.holdUntil
 	}
-	return host.Never
+	return sys.Never
 }
 
 // Fill implements loop.Filler.
@@ -144,7 +144,7 @@ func (s *scheduler) pick(now int64) (t *Task, filler bool) {
 	if s.fillers.occupied == 0 {
 		s.streak = 0
 	} else if s.woken.head == nil || s.streak >= mostStreak {
-		horizon := int64(host.Never)
+		horizon := int64(sys.Never)
 		if s.aware && !s.closing && !s.fillers.allBrief() {
 			horizon = s.loop.Horizon(now)
 		}

@@ -9,8 +9,8 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/gstate"
 	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/sys/gstate"
 )
 
 // enter runs one slice of a task, and leaves its request in t.next. A task that

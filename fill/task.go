@@ -7,8 +7,8 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/gstate"
 	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/sys/gstate"
 	"github.com/gpuring/gpuring/reactor"
 )
 

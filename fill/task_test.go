@@ -14,8 +14,8 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/fill"
-	"github.com/gpuring/gpuring/internal/allocs"
-	"github.com/gpuring/gpuring/internal/gstate"
+	"github.com/gpuring/gpuring/internal/sys/gstate"
+	"github.com/gpuring/gpuring/internal/testing/allocs"
 	"github.com/gpuring/gpuring/reactor"
 )
 

@@ -3,8 +3,8 @@ package gpu
 import (
 	"sync"
 
-	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/swap"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // Berths.
@@ -52,7 +52,7 @@ type berths struct {
 
 	// The seat holder's.
 	visitedAt  int64
-	processors host.Processors
+	processors sys.Processors
 	censusAt   int64
 	crowded    bool
 }

@@ -15,11 +15,11 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/gpuring/gpuring"
-	"github.com/gpuring/gpuring/internal/allocs"
-	"github.com/gpuring/gpuring/internal/host"
+	"github.com/gpuring/gpuring/internal/driver/simdriver"
 	"github.com/gpuring/gpuring/internal/loop"
-	"github.com/gpuring/gpuring/internal/simdriver"
 	"github.com/gpuring/gpuring/internal/swap"
+	"github.com/gpuring/gpuring/internal/sys"
+	"github.com/gpuring/gpuring/internal/testing/allocs"
 	"github.com/gpuring/gpuring/reactor"
 )
 
@@ -73,9 +73,9 @@ func TestALenderTakesTheBerthOfItsBorrower(t *testing.T) {
 	needsBerths(t)
 	var bs berths
 	defer bs.close()
-	last := newLodger(host.Never).enter(t, &bs, nil)
+	last := newLodger(sys.Never).enter(t, &bs, nil)
 	for range 3 {
-		next := newLodger(host.Never).enter(t, &bs, last.stream)
+		next := newLodger(sys.Never).enter(t, &bs, last.stream)
 		require.False(t, <-last.woke)
 		last.stream.rouseGuest()
 		require.True(t, next.asleepIn(&bs))
@@ -86,7 +86,7 @@ func TestALenderTakesTheBerthOfItsBorrower(t *testing.T) {
 	require.False(t, bs.handSeat())
 	require.True(t, <-last.woke)
 
-	again := newLodger(host.Never).enter(t, &bs, nil)
+	again := newLodger(sys.Never).enter(t, &bs, nil)
 	again.stream.rouseGuest()
 	require.False(t, <-again.woke)
 	require.Len(t, bs.free, 1)
@@ -98,12 +98,12 @@ func TestWhoGetsNoBerth(t *testing.T) {
 	defer others.close()
 	var all []*lodger
 	for range maxBerths {
-		all = append(all, newLodger(host.Never).enter(t, &bs, nil))
+		all = append(all, newLodger(sys.Never).enter(t, &bs, nil))
 	}
-	require.Nil(t, bs.book(newLodger(host.Never).guest, nil), "they are full")
+	require.Nil(t, bs.book(newLodger(sys.Never).guest, nil), "they are full")
 	require.Nil(t, others.book(all[0].guest, nil), "its stream has a guest")
-	require.Nil(t, others.book(newLodger(host.Never).guest, all[0].stream), "the borrower is at another desk")
-	served := newLodger(host.Never)
+	require.Nil(t, others.book(newLodger(sys.Never).guest, all[0].stream), "the borrower is at another desk")
+	served := newLodger(sys.Never)
 	served.waiter.Ch <- nil
 	require.Nil(t, others.book(served.guest, nil))
 
@@ -118,7 +118,7 @@ func TestNobodyIsAdmittedWhileNoProcessorIsIdle(t *testing.T) {
 	needsBerths(t)
 	useProcessors(t, 2)
 	var bs berths
-	g, now := newLodger(host.Never).guest, int64(0)
+	g, now := newLodger(sys.Never).guest, int64(0)
 	admitted := func() bool {
 		now += censusEvery
 		return bs.admit(g, now, 1)
@@ -148,9 +148,9 @@ func TestVisitsRouseTheGuestsWhoseContextsEnd(t *testing.T) {
 	var bs berths
 	defer bs.close()
 	now := int64(time.Hour)
-	cancelled := newLodger(host.Never).enter(t, &bs, nil)
+	cancelled := newLodger(sys.Never).enter(t, &bs, nil)
 	timed := newLodger(now+nearDeadline+cancelEvery+lendFor).enter(t, &bs, nil)
-	patient := newLodger(host.Never).enter(t, &bs, nil)
+	patient := newLodger(sys.Never).enter(t, &bs, nil)
 	pass := func(ns int64) {
 		for end := now + ns; now < end; now += lendFor {
 			bs.visit(now, now+lendFor)
@@ -312,20 +312,20 @@ func TestGuestsAreRousedUnlessTheFuseKeepsBurning(t *testing.T) {
 	k, err := c.dev.pickDesk()
 	require.NoError(t, err)
 	<-k.seat
-	k.loan.fuse, err = host.NewFuse(k.recall)
+	k.loan.fuse, err = sys.NewFuse(k.recall)
 	require.NoError(t, err)
 
-	l, now := newLodger(host.Never).enter(t, &k.berths, nil), host.Now()
+	l, now := newLodger(sys.Never).enter(t, &k.berths, nil), sys.Now()
 	k.beforeSleep(now, now+int64(time.Hour))
 	require.False(t, <-l.woke)
 
 	// The holder does not come back from this sleep, as if the driver held it.
-	l = newLodger(host.Never).enter(t, &k.berths, nil)
-	k.loan.lentAt = host.Now()
+	l = newLodger(sys.Never).enter(t, &k.berths, nil)
+	k.loan.lentAt = sys.Now()
 	k.beforeSleep(k.loan.lentAt, k.loan.lentAt)
 	require.False(t, <-l.woke)
 
-	l = newLodger(host.Never).enter(t, &k.berths, nil)
+	l = newLodger(sys.Never).enter(t, &k.berths, nil)
 	k.pass()
 	require.True(t, <-l.woke)
 	k.pass()
@@ -339,23 +339,23 @@ func TestGuestsAreRousedWhileLoansGoOn(t *testing.T) {
 	require.NoError(t, err)
 	<-k.seat
 	defer k.pass()
-	k.loan.fuse, err = host.NewFuse(func() {})
+	k.loan.fuse, err = sys.NewFuse(func() {})
 	require.NoError(t, err)
 
-	served := newLodger(host.Never)
+	served := newLodger(sys.Never)
 	served.stream = c.stream()
 	m, err := served.stream.Mark()
 	require.NoError(t, err)
 	served.waiter.Tag = deskLane
 	served.stream.mu.Lock()
-	served.stream.subscribe(m.seq, served.waiter, host.Now(), &k.watch)
+	served.stream.subscribe(m.seq, served.waiter, sys.Now(), &k.watch)
 	served.stream.mu.Unlock()
 	served.enter(t, &k.berths, nil)
-	served.stream.finish(m.seq, host.Now(), nil)
+	served.stream.finish(m.seq, sys.Now(), nil)
 	require.False(t, served.asleepIn(&k.berths))
 	require.False(t, <-served.woke)
 
-	cancelled := newLodger(host.Never).enter(t, &k.berths, nil)
+	cancelled := newLodger(sys.Never).enter(t, &k.berths, nil)
 	close(cancelled.cancel)
 	k.lastServed = served.stream
 	require.False(t, k.lend(served.guest))

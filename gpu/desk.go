@@ -5,8 +5,8 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // maxSeats is the most desks of a device, and their number on the naive backend.
@@ -33,7 +33,7 @@ type desk struct {
 }
 
 func newDesk(d *Device) (*desk, error) {
-	waker, err := host.NewWaker()
+	waker, err := sys.NewWaker()
 	if err != nil {
 		return nil, errs.New(gpuring.ErrIO, "making an eventfd to wait on: %w", err)
 	}
@@ -119,7 +119,7 @@ func (k *desk) sit(g guest) (interrupted bool) {
 func (k *desk) lead(g guest) (lend, interrupted bool) {
 	seated.Add(1)
 	k.leading.Store(g.stream)
-	now := host.Now()
+	now := sys.Now()
 	k.alarm.Worked(now)
 	defer func() {
 		k.leading.Store(nil)
@@ -129,7 +129,7 @@ func (k *desk) lead(g guest) (lend, interrupted bool) {
 		}
 	}()
 
-	for ; ; now = host.Now() {
+	for ; ; now = sys.Now() {
 		if k.poked.Load() {
 			k.poked.Store(false)
 		}
@@ -157,7 +157,7 @@ func (k *desk) lead(g guest) (lend, interrupted bool) {
 		if until > now {
 			k.berths.visit(now, until)
 			k.beforeSleep(now, until)
-			k.alarm.Sleep(host.Now(), until, k.nextFn, k.sleepFn)
+			k.alarm.Sleep(sys.Now(), until, k.nextFn, k.sleepFn)
 		}
 	}
 }

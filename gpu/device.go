@@ -11,11 +11,10 @@ import (
 	"time"
 
 	"github.com/gpuring/gpuring"
-	"github.com/gpuring/gpuring/internal/bridge"
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/sys"
 	"github.com/gpuring/gpuring/reactor"
 )
 
@@ -36,6 +35,8 @@ type Info struct {
 // Device is one open GPU. It is healthy, then perhaps poisoned, then closed;
 // both of the last are for good, and end every wait.
 type Device struct {
+	toInternals
+
 	reactor *reactor.Reactor
 	loop    *loop.Loop
 	driver  driver.Driver
@@ -67,26 +68,12 @@ type Device struct {
 
 var errDeviceClosed = errs.New(gpuring.ErrClosed, "the device is closed")
 
-func init() {
-	bridge.NewDevice = func(r any, drv driver.Driver, options any) (any, error) {
-		d, err := newDevice(r.(*reactor.Reactor), drv, options.(Options))
-		if err != nil {
-			_ = drv.Close(false)
-		}
-		return d, err
-	}
-	bridge.Driver = func(d any) driver.Driver { return d.(*Device).driver }
-	bridge.NewKernel = func(d any, fn driver.Function) any { return &Kernel{dev: d.(*Device), fn: fn} }
-	bridge.Call = func(d any, fn func(driver.Driver) error) error { return d.(*Device).call(fn) }
-	bridge.Submit = func(s any, fn func(driver.Driver, driver.Stream) error) error { return s.(*Stream).enqueue(fn) }
-}
-
 func newDevice(r *reactor.Reactor, drv driver.Driver, o Options) (*Device, error) {
 	if r == nil {
 		return nil, errs.New(gpuring.ErrInvalid, "the reactor is nil")
 	}
 	d := &Device{
-		reactor: r, loop: loop.Of(r), driver: drv, info: Info(drv.Info()), cpus: host.CPUs(),
+		reactor: r, loop: loop.Of(r), driver: drv, info: Info(drv.Info()), cpus: sys.CPUs(),
 		dead: make(chan struct{}), released: make(chan struct{}),
 		streams: map[int]*Stream{}, points: map[string]*Point{},
 		owned: owned{resources: map[*resource]struct{}{}},

@@ -6,8 +6,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpuring/gpuring/internal/allocs"
 	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/testing/allocs"
 )
 
 func TestAnEarHearsOneContextAndSeldomChangesIt(t *testing.T) {

@@ -13,12 +13,12 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
-	"github.com/gpuring/gpuring/internal/child"
 	"github.com/gpuring/gpuring/internal/driver"
-	"github.com/gpuring/gpuring/internal/kernels"
-	"github.com/gpuring/gpuring/internal/native"
-	"github.com/gpuring/gpuring/internal/rig"
-	"github.com/gpuring/gpuring/internal/standin"
+	"github.com/gpuring/gpuring/internal/driver/kernels"
+	"github.com/gpuring/gpuring/internal/driver/native"
+	"github.com/gpuring/gpuring/internal/testing/child"
+	"github.com/gpuring/gpuring/internal/testing/rig"
+	"github.com/gpuring/gpuring/internal/testing/standin"
 )
 
 // These tests share the process with an engine that calls the library itself.

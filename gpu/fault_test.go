@@ -13,11 +13,13 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/internal/bridge"
-	"github.com/gpuring/gpuring/internal/child"
 	"github.com/gpuring/gpuring/internal/driver"
-	"github.com/gpuring/gpuring/internal/kernels"
-	"github.com/gpuring/gpuring/internal/rig"
+	"github.com/gpuring/gpuring/internal/driver/kernels"
+	"github.com/gpuring/gpuring/internal/testing/child"
+	"github.com/gpuring/gpuring/internal/testing/rig"
 )
+
+var core = bridge.Into((*gpu.Device)(nil))
 
 // Statuses that leave a context usable.
 const (
@@ -77,7 +79,7 @@ func faultUnderWaits(t *testing.T, c *scene, text string) {
 	// This query goes round the device, so it neither poisons nor wakes it.
 	trigger()
 	rig.Eventually(t, "the driver reported the fault", func() bool {
-		return errOf(bridge.Driver(c.Device).QueryStream(driver.Stream(streams[0].Handle()))) != nil
+		return errOf(core.Driver(c.Device).QueryStream(driver.Stream(streams[0].Handle()))) != nil
 	})
 	reported := time.Now()
 	var last time.Time

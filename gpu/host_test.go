@@ -19,9 +19,9 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
-	"github.com/gpuring/gpuring/internal/child"
-	"github.com/gpuring/gpuring/internal/host"
-	"github.com/gpuring/gpuring/internal/rig"
+	"github.com/gpuring/gpuring/internal/sys"
+	"github.com/gpuring/gpuring/internal/testing/child"
+	"github.com/gpuring/gpuring/internal/testing/rig"
 	"github.com/gpuring/gpuring/plan"
 )
 
@@ -162,7 +162,7 @@ func TestSpinningBacksOffOnOneProcessor(t *testing.T) {
 	for _, processors := range []int{1, 2} {
 		t.Run(fmt.Sprint(processors), func(t *testing.T) {
 			defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(processors))
-			backsOff := host.CPUs() < 1.5
+			backsOff := sys.CPUs() < 1.5
 			reports := make(chan plan.Report, 16)
 			o := gpu.Options{OnReport: func(_ string, r plan.Report) { reports <- r }}
 			rig.Each(t, inWays([]way{everyWay[0], {"chan", "io-uring"}, {"chan", "epoll"}}, o, func(t *testing.T, c *scene) {

@@ -5,9 +5,9 @@ import (
 	"sync/atomic"
 
 	"github.com/gpuring/gpuring/internal/driver"
-	"github.com/gpuring/gpuring/internal/hwpark"
 	"github.com/gpuring/gpuring/internal/loop"
-	"github.com/gpuring/gpuring/internal/pace"
+	"github.com/gpuring/gpuring/internal/predict"
+	"github.com/gpuring/gpuring/internal/sys/hwpark"
 	"github.com/gpuring/gpuring/plan"
 	"github.com/gpuring/gpuring/timerwheel"
 )
@@ -29,8 +29,8 @@ type lane struct {
 	watch   *watch
 	seq     uint64
 	begun   bool // wait is about seq
-	wait    pace.Wait
-	step    pace.Step
+	wait    predict.Wait
+	step    predict.Step
 
 	// Under the mu of its watch.
 	timer    timerwheel.Timer[*lane]
@@ -84,14 +84,14 @@ func (ln *lane) begin(now int64) {
 	s := ln.stream
 	t := s.slot(ln.seq)
 	park := t.site.band.Park
-	means := pace.Means{
+	means := predict.Means{
 		Word: park == plan.Flag && s.word.host != nil,
 		Bell: s.dev.info.Bells && (park == plan.Bell || s.mayRing()),
 	}
 	t.site.mu.Lock()
 	ln.wait.Begin(now, max(t.recordedAt, s.lastEnd), &t.site.band, &t.site.estimate, means)
 	t.site.mu.Unlock()
-	ln.begun, ln.step = true, pace.Step{}
+	ln.begun, ln.step = true, predict.Step{}
 }
 
 // look takes one step of the lane's wait. The caller is inside the gate and
@@ -222,9 +222,9 @@ func (s *Stream) ring(seq uint64, event driver.Event, on *watch) bool {
 // seated counts the callers of Wait, over all devices, that hold a seat.
 var seated atomic.Int32
 
-func (k *watch) conditions(fed bool) pace.Conditions {
+func (k *watch) conditions(fed bool) predict.Conditions {
 	d := k.dev
-	c := pace.Conditions{Streams: max(int(k.count.Load()), 1), Fed: fed, MaySpin: true}
+	c := predict.Conditions{Streams: max(int(k.count.Load()), 1), Fed: fed, MaySpin: true}
 	if !d.loop.Virtual() {
 		c.Lateness = &loop.Lateness
 		c.MaySpin = d.cpus >= 1.5 && float64(seated.Load()) <= max(d.cpus/2, 1)

@@ -4,7 +4,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/gpuring/gpuring/internal/host"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // Lending the seat.
@@ -81,7 +81,7 @@ type loan struct {
 	pausedUntil atomic.Int64               // 0 if there is no pause
 
 	// The seat holder's.
-	fuse              *host.Fuse // made for the first loan
+	fuse              *sys.Fuse // made for the first loan
 	noFuse            bool
 	lentAt            int64
 	busy              int32 // loans since the last idle round
@@ -125,7 +125,7 @@ func (l *loan) recalled(now int64) {
 // paused is for the seat's holder.
 func (l *loan) paused() bool {
 	until := l.pausedUntil.Load()
-	if until != 0 && host.Now() >= until {
+	if until != 0 && sys.Now() >= until {
 		l.pausedUntil.Store(0)
 		return false
 	}
@@ -138,13 +138,13 @@ func (k *desk) lend(g guest) (seat bool) {
 	l := &k.loan
 	if l.fuse == nil {
 		var err error
-		if l.fuse, err = host.NewFuse(k.recall); err != nil {
+		if l.fuse, err = sys.NewFuse(k.recall); err != nil {
 			l.noFuse = true
 			k.pass()
 			return false
 		}
 	}
-	now, others, unroused := host.Now(), k.count.Load(), k.unroused
+	now, others, unroused := sys.Now(), k.count.Load(), k.unroused
 	k.unroused, l.lentAt = nil, now
 	l.count(now, others+1)
 	k.berths.visit(now, now+lendFor)
@@ -155,7 +155,7 @@ func (k *desk) lend(g guest) (seat bool) {
 	}
 	fuse := l.fuse
 	l.borrower.Store(&k.lastServed.prompt)
-	now = host.Now() // from here on, whenever the fuse runs out, it finds the loan
+	now = sys.Now() // from here on, whenever the fuse runs out, it finds the loan
 	fuse.Within(now, now+2*promptGap, now+lendFor)
 	if b != nil {
 		return b.sleep(g.stream)
@@ -172,7 +172,7 @@ func (k *desk) claim() bool { return k.loan.borrower.Load() != nil && k.loan.bor
 func (k *desk) recall() {
 	if borrower := k.loan.borrower.Swap(nil); borrower != nil {
 		borrower.rate(-forfeit)
-		k.loan.recalled(host.Now())
+		k.loan.recalled(sys.Now())
 		k.seat <- struct{}{}
 	}
 	k.berths.rouseAll()

@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
-	"github.com/gpuring/gpuring/internal/host"
-	"github.com/gpuring/gpuring/internal/simdriver"
+	"github.com/gpuring/gpuring/internal/driver/simdriver"
+	"github.com/gpuring/gpuring/internal/sys"
 	"github.com/gpuring/gpuring/reactor"
 )
 
@@ -66,12 +66,12 @@ func TestARecallPausesLoans(t *testing.T) {
 
 	<-k.seat
 	k.loan.borrower.Store(&k.lastServed.prompt)
-	before := host.Now()
+	before := sys.Now()
 	k.recall()
 	require.GreaterOrEqual(t, k.loan.pausedUntil.Load(), before+lendPause)
 	require.False(t, k.lastServed.prompt.fits(1), "the borrower is still trusted")
 	k.lastServed.prompt.rate(forfeit)
-	k.loan.pausedUntil.Store(host.Never)
+	k.loan.pausedUntil.Store(sys.Never)
 	require.False(t, k.mayLend())
 	k.loan.pausedUntil.Store(before)
 	require.True(t, k.mayLend())

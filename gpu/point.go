@@ -6,7 +6,7 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/pace"
+	"github.com/gpuring/gpuring/internal/predict"
 	"github.com/gpuring/gpuring/plan"
 )
 
@@ -35,7 +35,7 @@ type site struct {
 	band  plan.Band
 
 	mu       sync.Mutex
-	estimate pace.Estimate
+	estimate predict.Estimate
 }
 
 func (t *site) eventKind() driver.EventKind {

@@ -292,6 +292,15 @@ func (s *Stream) markAfter(ctx context.Context, site *site, work func(driver.Dri
 	return Mark{s, seq}, nil
 }
 
+// runUncaptured needs the right to submit.
+func (s *Stream) runUncaptured(work func(driver.Driver, driver.Stream) error) error {
+	if err := s.dev.driver.Uncaptured(s.handle); err != nil {
+		return err
+	}
+	s.unmarked = true
+	return work(s.dev.driver, s.handle)
+}
+
 // flagWord returns the device address of the stream's word.
 func (s *Stream) flagWord() (uint64, error) {
 	if s.word.host == nil {

@@ -9,9 +9,9 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/loop"
-	"github.com/gpuring/gpuring/internal/pace"
+	"github.com/gpuring/gpuring/internal/predict"
+	"github.com/gpuring/gpuring/internal/sys"
 	"github.com/gpuring/gpuring/plan"
 )
 
@@ -85,9 +85,9 @@ func (s *Stream) wait(ctx context.Context, seq uint64) error {
 	w := d.loop.Borrow()
 	defer d.loop.Return(w)
 	// The context may panic, so it is called only while nothing is subscribed or held.
-	g := guest{s, w, ctx.Done(), host.Never}
+	g := guest{s, w, ctx.Done(), sys.Never}
 	if t, ok := ctx.Deadline(); ok {
-		g.deadline = host.At(t)
+		g.deadline = sys.At(t)
 	}
 	k, ended, err := s.join(seq, w)
 	if ended {
@@ -97,7 +97,7 @@ func (s *Stream) wait(ctx context.Context, seq uint64) error {
 	var seat chan struct{}
 	var interrupted bool
 	if k != nil {
-		defer func() { s.prompt.leftAt.Store(host.Now()) }()
+		defer func() { s.prompt.leftAt.Store(sys.Now()) }()
 		if seat = k.seat; k.claim() {
 			interrupted = k.sit(g)
 		}
@@ -210,6 +210,6 @@ func (s *Stream) block(seq uint64, began int64) error {
 	}
 	d.tally.served[deskLane].Add(1)
 	d.tally.waited.Observe(now - began)
-	d.report(&account{site, pace.Blocked(began, now)})
+	d.report(&account{site, predict.Blocked(began, now)})
 	return nil
 }

@@ -8,8 +8,8 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/sys"
 	"github.com/gpuring/gpuring/timerwheel"
 )
 
@@ -20,7 +20,7 @@ type watch struct {
 	desk    *desk // nil for the loop's
 	alarm   *loop.Alarm
 	bell    driver.Bell // writes the alarm's eventfd
-	unheard *host.Waker // or this one, if the alarm has none
+	unheard *sys.Waker  // or this one, if the alarm has none
 	belled  atomic.Bool // the bell has been used
 	next    atomic.Int64
 	count   atomic.Int32           // len(lanes)
@@ -44,13 +44,13 @@ type watch struct {
 
 func (k *watch) init(d *Device, alarm *loop.Alarm) (err error) {
 	k.dev, k.alarm = d, alarm
-	k.next.Store(host.Never)
+	k.next.Store(sys.Never)
 	if !d.info.Bells {
 		return nil
 	}
 	waker := alarm.Waker
 	if waker == nil { // a virtual or naive loop never sleeps, but a bell must write somewhere
-		if waker, err = host.NewWaker(); err != nil {
+		if waker, err = sys.NewWaker(); err != nil {
 			return errs.New(gpuring.ErrIO, "making an eventfd for the bell: %w", err)
 		}
 		k.unheard = waker
@@ -78,7 +78,7 @@ func (k *watch) schedule(ln *lane, at int64) {
 		ln.member = len(k.lanes)
 		k.count.Store(int32(len(k.lanes)))
 	}
-	ln.from, ln.to = host.Never, 0
+	ln.from, ln.to = sys.Never, 0
 	if ln.begun {
 		ln.from, ln.to = ln.wait.Expected()
 	}
@@ -184,7 +184,7 @@ const sharp = int64(250 * time.Microsecond)
 
 // expected returns when the first of the watched marks should end.
 func (k *watch) expected(now int64) int64 {
-	first := int64(host.Never)
+	first := int64(sys.Never)
 	if k.count.Load() == 0 {
 		return first
 	}

@@ -15,8 +15,8 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/gpu/sim"
-	"github.com/gpuring/gpuring/internal/native"
-	"github.com/gpuring/gpuring/internal/rig"
+	"github.com/gpuring/gpuring/internal/driver/native"
+	"github.com/gpuring/gpuring/internal/testing/rig"
 	"github.com/gpuring/gpuring/plan"
 	"github.com/gpuring/gpuring/reactor"
 )

@@ -8,9 +8,9 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/hwpark"
 	"github.com/gpuring/gpuring/internal/loop"
-	"github.com/gpuring/gpuring/internal/pace"
+	"github.com/gpuring/gpuring/internal/predict"
+	"github.com/gpuring/gpuring/internal/sys/hwpark"
 	"github.com/gpuring/gpuring/plan"
 	"github.com/gpuring/gpuring/reactor"
 )
@@ -29,8 +29,8 @@ type Word struct {
 
 	// Under gauge.Mu.
 	begun     bool // wait is about the lowest awaited value
-	wait      pace.Wait
-	step      pace.Step
+	wait      predict.Wait
+	step      predict.Step
 	seen      uint64
 	reachedAt int64 // when a wait last ended well
 	askedAt   int64 // when the word last moved, or the stream was asked
@@ -172,9 +172,9 @@ func (w *gauged) begin(now int64) {
 	start, _, _ := w.pace(now)
 	t := w.site
 	t.mu.Lock()
-	w.wait.Begin(now, start, &t.band, &t.estimate, pace.Means{Word: t.band.Park == plan.Flag})
+	w.wait.Begin(now, start, &t.band, &t.estimate, predict.Means{Word: t.band.Park == plan.Flag})
 	t.mu.Unlock()
-	w.begun, w.step = true, pace.Step{}
+	w.begun, w.step = true, predict.Step{}
 	if from, to := w.wait.Expected(); from <= to && to-from <= sharp {
 		w.gauge.Watch.Expect(from)
 	}

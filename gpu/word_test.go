@@ -14,9 +14,9 @@ import (
 	"github.com/gpuring/gpuring/fill"
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/gpu/sim"
-	"github.com/gpuring/gpuring/internal/child"
-	"github.com/gpuring/gpuring/internal/kernels"
-	"github.com/gpuring/gpuring/internal/rig"
+	"github.com/gpuring/gpuring/internal/driver/kernels"
+	"github.com/gpuring/gpuring/internal/testing/child"
+	"github.com/gpuring/gpuring/internal/testing/rig"
 	"github.com/gpuring/gpuring/plan"
 	"github.com/gpuring/gpuring/reactor"
 )

@@ -15,7 +15,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/gpuring/gpuring"
-	"github.com/gpuring/gpuring/internal/allocs"
+	"github.com/gpuring/gpuring/internal/testing/allocs"
 	"github.com/gpuring/gpuring/plan"
 )
 

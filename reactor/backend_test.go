@@ -12,8 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuring/gpuring"
-	"github.com/gpuring/gpuring/internal/nouring"
-	"github.com/gpuring/gpuring/internal/nouring/nouringtest"
+	"github.com/gpuring/gpuring/internal/testing/nouring"
+	"github.com/gpuring/gpuring/internal/testing/nouring/nouringtest"
 	"github.com/gpuring/gpuring/reactor"
 )
 

@@ -4,9 +4,9 @@ import (
 	"context"
 	"time"
 
-	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/loop"
-	"github.com/gpuring/gpuring/internal/poller"
+	"github.com/gpuring/gpuring/internal/loop/poller"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // IO is one operation on a descriptor, which may be blocking or not. It begins
@@ -59,9 +59,9 @@ func (o *IO) Cancel() { (*loop.IO)(o).Cancel() }
 // SetDeadline is Cancel at that time, with gpuring.ErrTimeout, which also matches
 // os.ErrDeadlineExceeded. It replaces any earlier deadline; the zero time is none.
 func (o *IO) SetDeadline(t time.Time) {
-	at := int64(host.Never)
+	at := int64(sys.Never)
 	if !t.IsZero() {
-		at = host.At(t)
+		at = sys.At(t)
 	}
 	(*loop.IO)(o).SetDeadline(at)
 }

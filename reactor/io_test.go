@@ -18,7 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuring/gpuring"
-	"github.com/gpuring/gpuring/internal/allocs"
+	"github.com/gpuring/gpuring/internal/testing/allocs"
 	"github.com/gpuring/gpuring/reactor"
 )
 

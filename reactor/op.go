@@ -4,8 +4,8 @@ import (
 	"context"
 	"time"
 
-	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // Op is something that ends once: a time, a mark, a word reaching a value, an
@@ -44,7 +44,7 @@ func (o Op) Predicted() (at time.Time, ok bool) {
 	if !ok {
 		return time.Time{}, false
 	}
-	return host.Time(ns), true
+	return sys.Time(ns), true
 }
 
 // WaitAll returns nil once every op has ended well. It fails as soon as one op has

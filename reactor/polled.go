@@ -3,7 +3,7 @@ package reactor
 import (
 	"time"
 
-	"github.com/gpuring/gpuring/internal/host"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // Schedule says when a polled source is checked. The zero value suits most.
@@ -27,7 +27,7 @@ type Schedule struct {
 func (r *Reactor) Polled(check func() (done bool, err error), s Schedule) Op {
 	var expected int64
 	if !s.Expected.IsZero() {
-		expected = max(host.At(s.Expected), 1)
+		expected = max(sys.At(s.Expected), 1)
 	}
 	return Op(r.loop.Polled(check, s.Every, expected))
 }

@@ -20,8 +20,8 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // Options configure a Reactor. The zero value is the best general setting.
@@ -67,16 +67,14 @@ func (o Options) config() (loop.Config, error) {
 }
 
 // Reactor is one event loop. A process may have several.
-type Reactor struct{ loop *loop.Loop }
-
-func init() {
-	loop.Of = func(r any) *loop.Loop {
-		if r := r.(*Reactor); r != nil {
-			return r.loop
-		}
-		return nil
-	}
+type Reactor struct {
+	holder
+	loop *loop.Loop
 }
+
+type holder = loop.Holder
+
+func reactorOn(l *loop.Loop) *Reactor { return &Reactor{loop.Hold(l), l} }
 
 // New starts a reactor. It fails with gpuring.ErrInvalid for a bad option, and
 // with gpuring.ErrBackend, the reason and the remedy if no backend can start.
@@ -89,7 +87,7 @@ func New(o Options) (*Reactor, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Reactor{l}, nil
+	return reactorOn(l), nil
 }
 
 // NewVirtual returns a reactor for tests. It has no thread, and nothing happens
@@ -100,7 +98,7 @@ func NewVirtual(o Options) (*Reactor, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Reactor{loop.NewVirtual(c)}, nil
+	return reactorOn(loop.NewVirtual(c)), nil
 }
 
 // Advance moves a virtual reactor's clock by d, and runs on the caller all that
@@ -111,7 +109,7 @@ func NewVirtual(o Options) (*Reactor, error) {
 func (r *Reactor) Advance(d time.Duration) error { return r.loop.Advance(d) }
 
 // Now returns the time on the reactor's clock, which is monotonic.
-func (r *Reactor) Now() time.Time { return host.Time(r.loop.Now()) }
+func (r *Reactor) Now() time.Time { return sys.Time(r.loop.Now()) }
 
 // Backend returns what runs: "io-uring", "epoll", "naive" or "virtual".
 func (r *Reactor) Backend() string {

@@ -13,7 +13,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/gpuring/gpuring"
-	"github.com/gpuring/gpuring/internal/nouring/nouringtest"
+	"github.com/gpuring/gpuring/internal/testing/nouring/nouringtest"
 	"github.com/gpuring/gpuring/reactor"
 )
 

@@ -3,16 +3,16 @@ package reactor
 import (
 	"time"
 
-	"github.com/gpuring/gpuring/internal/host"
 	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // After returns the Op that ends d from now, to the microsecond and never
 // early. It counts against MaxTimers only while it is awaited.
-func (r *Reactor) After(d time.Duration) Op { return Op(r.loop.At(host.Add(r.loop.Now(), max(d, 0)))) }
+func (r *Reactor) After(d time.Duration) Op { return Op(r.loop.At(sys.Add(r.loop.Now(), max(d, 0)))) }
 
 // At is After for a time on the reactor's clock.
-func (r *Reactor) At(t time.Time) Op { return Op(r.loop.At(host.At(t))) }
+func (r *Reactor) At(t time.Time) Op { return Op(r.loop.At(sys.At(t))) }
 
 // Timer is a callback that can be stopped and set again.
 type Timer loop.Timer

@@ -16,8 +16,8 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/host"
-	"github.com/gpuring/gpuring/internal/host/slack"
+	"github.com/gpuring/gpuring/internal/sys"
+	"github.com/gpuring/gpuring/internal/sys/slack"
 )
 
 const (
@@ -48,7 +48,7 @@ type Ring struct {
 	backlog []Op            // pushed while the queue was full, oldest first
 	inBurst bool
 
-	// The arguments of a sleep live here, on the heap, as host.Block requires.
+	// The arguments of a sleep live here, on the heap, as sys.Block requires.
 	arg     waitArg
 	timeout unix.Timespec
 	poll    unix.PollFd
@@ -195,7 +195,7 @@ func (r *Ring) enter(timeout time.Duration, handoff bool) syscall.Errno {
 // readable while it has completions or deferred work, so there is no eventfd to
 // register, signal and drain.
 func (r *Ring) enterOutside(timeout time.Duration, handoff bool) syscall.Errno {
-	start := host.Now()
+	start := sys.Now()
 	if !r.Quiet() {
 		if errno := r.enter(0, false); errno != 0 || r.ready() > 0 || r.unsubmitted() > 0 {
 			return errno
@@ -213,7 +213,7 @@ func (r *Ring) enterOutside(timeout time.Duration, handoff bool) syscall.Errno {
 	if n > 0 {
 		return r.enter(0, false)
 	}
-	if rest := timeout - time.Duration(host.Now()-start); rest > 0 {
+	if rest := timeout - time.Duration(sys.Now()-start); rest > 0 {
 		return r.enter(rest, handoff)
 	}
 	return 0
@@ -228,7 +228,7 @@ func (r *Ring) timeoutArg(d time.Duration) uintptr {
 
 func call(handoff bool, trap, a1, a2, a3, a4, a5, a6 uintptr) (n uintptr, errno syscall.Errno) {
 	if handoff {
-		n, _, errno = host.Block(trap, a1, a2, a3, a4, a5, a6)
+		n, _, errno = sys.Block(trap, a1, a2, a3, a4, a5, a6)
 	} else {
 		n, _, errno = syscall.Syscall6(trap, a1, a2, a3, a4, a5, a6)
 	}

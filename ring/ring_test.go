@@ -19,9 +19,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuring/gpuring"
-	"github.com/gpuring/gpuring/internal/allocs"
-	"github.com/gpuring/gpuring/internal/host"
-	"github.com/gpuring/gpuring/internal/nouring/nouringtest"
+	"github.com/gpuring/gpuring/internal/sys"
+	"github.com/gpuring/gpuring/internal/testing/allocs"
+	"github.com/gpuring/gpuring/internal/testing/nouring/nouringtest"
 )
 
 func TestMain(m *testing.M) {
@@ -92,8 +92,8 @@ func pending(t *testing.T, r *Ring, token uint64, op Op) {
 	require.False(t, ok, "%+v", c)
 }
 
-func eventfd(t *testing.T) *host.Waker {
-	w, err := host.NewWaker()
+func eventfd(t *testing.T) *sys.Waker {
+	w, err := sys.NewWaker()
 	require.NoError(t, err)
 	t.Cleanup(w.Close)
 	return w

@@ -11,7 +11,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/host/slack"
+	"github.com/gpuring/gpuring/internal/sys/slack"
 )
 
 // Feature is a set of things that a kernel may lack.

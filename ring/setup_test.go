@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuring/gpuring"
-	"github.com/gpuring/gpuring/internal/nouring/nouringtest"
+	"github.com/gpuring/gpuring/internal/testing/nouring/nouringtest"
 )
 
 // Each feature is compared with what the kernel does when it is used.

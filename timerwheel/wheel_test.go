@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
-	"github.com/gpuring/gpuring/internal/allocs"
+	"github.com/gpuring/gpuring/internal/testing/allocs"
 )
 
 func TestMain(m *testing.M) {

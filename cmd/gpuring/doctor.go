@@ -16,8 +16,8 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/host"
-	"github.com/gpuring/gpuring/internal/hwpark"
+	"github.com/gpuring/gpuring/internal/sys"
+	"github.com/gpuring/gpuring/internal/sys/hwpark"
 	"github.com/gpuring/gpuring/reactor"
 	"github.com/gpuring/gpuring/ring"
 )
@@ -114,7 +114,7 @@ func (c *checkup) checkHost() {
 		c.Kernel = unix.ByteSliceToString(name.Release[:])
 	}
 	c.Ring, c.HardwarePark = probeRing(), hwpark.Kind()
-	c.Cores, c.CPUQuota = runtime.NumCPU(), host.CPUs()
+	c.Cores, c.CPUQuota = runtime.NumCPU(), sys.CPUs()
 }
 
 func probeRing() ringReport {

@@ -19,9 +19,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/gpuring/gpuring/internal/nouring/nouringtest"
-	"github.com/gpuring/gpuring/internal/rig"
-	"github.com/gpuring/gpuring/internal/standin"
+	"github.com/gpuring/gpuring/internal/testing/nouring/nouringtest"
+	"github.com/gpuring/gpuring/internal/testing/rig"
+	"github.com/gpuring/gpuring/internal/testing/standin"
 )
 
 // The test binary is also the command, for the children of bench.

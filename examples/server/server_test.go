@@ -20,7 +20,7 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/examples/server/internal/model"
 	"github.com/gpuring/gpuring/gpu/sim"
-	"github.com/gpuring/gpuring/internal/rig"
+	"github.com/gpuring/gpuring/internal/testing/rig"
 )
 
 func TestMain(m *testing.M) {

@@ -9,9 +9,12 @@ import (
 	"time"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/internal/bridge"
 	"github.com/gpuring/gpuring/internal/driver"
 )
+
+var core = bridge.Into((*gpu.Device)(nil))
 
 // runOnGoroutine runs the same steps as runOnLoop, on a goroutine of the
 // stream's own that waits in the vendor's sync. It ends with the device.
@@ -46,7 +49,7 @@ func (w *worker) stepUntilIdle() error {
 			return err
 		}
 		stall.Reset(w.stallLimit) // while the kernel runs, so that it delays nothing
-		if err := bridge.Call(w.dev, vendorSync); err != nil {
+		if err := core.Call(w.dev, vendorSync); err != nil {
 			return err
 		}
 	}

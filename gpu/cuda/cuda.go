@@ -6,7 +6,7 @@ package cuda
 import (
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/internal/devices"
-	"github.com/gpuring/gpuring/internal/native"
+	"github.com/gpuring/gpuring/internal/driver/native"
 	"github.com/gpuring/gpuring/reactor"
 )
 

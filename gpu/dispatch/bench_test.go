@@ -13,9 +13,11 @@ import (
 	"github.com/gpuring/gpuring/gpu/dispatch"
 	"github.com/gpuring/gpuring/internal/bridge"
 	"github.com/gpuring/gpuring/internal/driver"
-	"github.com/gpuring/gpuring/internal/kernels"
-	"github.com/gpuring/gpuring/internal/rig"
+	"github.com/gpuring/gpuring/internal/driver/kernels"
+	"github.com/gpuring/gpuring/internal/testing/rig"
 )
+
+var core = bridge.Into((*gpu.Device)(nil))
 
 // BenchmarkOverhead times an upload, a scratch fill, some launches and an event
 // record: made straight on the driver, made through gpu.Stream, and dispatched.
@@ -36,10 +38,10 @@ func overhead(b *testing.B, kind rig.Kind, launches int) {
 	sub.Uploads = []dispatch.Upload{{From: staged, To: in, ElemSize: 4}}
 	sub.Scratch, sub.FillScratch = []gpu.Buffer{scratch}, true
 
-	busy, drv, handle := x.Kernel(kernels.Busy), bridge.Driver(x.Device), driver.Stream(x.s.Handle())
-	event, _, err := bridge.NewEvent(x.Device, driver.PlainEvent)
+	busy, drv, handle := x.Kernel(kernels.Busy), core.Driver(x.Device), driver.Stream(x.s.Handle())
+	event, _, err := core.NewEvent(x.Device, driver.PlainEvent)
 	require.NoError(b, err)
-	launch := &driver.Launch{Function: bridge.Function(busy), Grid: [3]uint32{1, 1, 1}, Block: [3]uint32{1, 1, 1}, NumArgs: 3}
+	launch := &driver.Launch{Function: core.Function(busy), Grid: [3]uint32{1, 1, 1}, Block: [3]uint32{1, 1, 1}, NumArgs: 3}
 
 	ways := [...]func() error{
 		func() error {

@@ -28,8 +28,10 @@ import (
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/internal/bridge"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/host"
+	"github.com/gpuring/gpuring/internal/sys"
 )
+
+var core = bridge.Into((*gpu.Device)(nil))
 
 // Options configure a Dispatcher. The zero value is fine.
 type Options struct {
@@ -77,8 +79,6 @@ type Result struct {
 	timed *timedRun
 }
 
-var batch = bridge.Batch.(bridge.BatchFunc[*gpu.Stream, gpu.MarkOption, gpu.Mark])
-
 var errClosed = errs.New(gpuring.ErrClosed, "the dispatcher is closed")
 
 // New returns a dispatcher for s, which stays the caller's and may carry other
@@ -88,7 +88,7 @@ func New(s *gpu.Stream, o Options) (*Dispatcher, error) {
 		return nil, invalid("the stream is nil")
 	}
 	return &Dispatcher{
-		stream: s, sink: o.OnHostTiming, now: host.Now,
+		stream: s, sink: o.OnHostTiming, now: sys.Now,
 		timer: timer{dev: s.Device()}, programs: map[string]*Program{},
 	}, nil
 }
@@ -144,7 +144,7 @@ func (d *Dispatcher) run(e *Encoder, sub *Submission, r *Result) error {
 	defer d.life.RUnlock()
 	err := d.reserve(e, sub)
 	if err == nil {
-		r.Mark, err = batch(d.stream, sub.Mark, e.queue)
+		r.Mark, err = core.Batch(d.stream, sub.Mark, e.queue)
 	}
 	if !e.reached {
 		w.lap(&w.Reserve)
@@ -266,7 +266,7 @@ func (d *Dispatcher) capture(e *Encoder) (*Program, error) {
 	if err != nil {
 		return nil, err
 	}
-	p.graph, err = side.Capture(func() error { return bridge.Submit(side, e.queue) })
+	p.graph, err = side.Capture(func() error { return core.Submit(side, e.queue) })
 	if err = errors.Join(err, side.Close()); err == nil {
 		d.life.Lock()
 		if known, err = d.admit(p); known == nil && err == nil {

@@ -12,9 +12,9 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/gpu/dispatch"
-	"github.com/gpuring/gpuring/internal/allocs"
-	"github.com/gpuring/gpuring/internal/kernels"
-	"github.com/gpuring/gpuring/internal/rig"
+	"github.com/gpuring/gpuring/internal/driver/kernels"
+	"github.com/gpuring/gpuring/internal/testing/allocs"
+	"github.com/gpuring/gpuring/internal/testing/rig"
 )
 
 func TestUploadsScratchCommandsAndMarkRunInOrder(t *testing.T) {

@@ -48,7 +48,7 @@ type command struct {
 }
 
 func newEncoder(s *gpu.Stream) *Encoder {
-	e := &Encoder{rehearsal: bridge.Rehearsal(s).(*gpu.Stream)}
+	e := &Encoder{rehearsal: core.Rehearsal(s)}
 	e.queue = e.queueAll
 	return e
 }
@@ -163,7 +163,7 @@ func (e *Encoder) queueEach(drv driver.Driver, s driver.Stream) error {
 		case err != nil:
 		case i >= e.preamble && e.program != nil:
 			step = len(e.commands) - i
-			err = drv.LaunchGraph(s, bridge.Graph(e.program.graph))
+			err = drv.LaunchGraph(s, core.Graph(e.program.graph))
 		default:
 			err = e.queueOne(drv, s, &e.commands[i])
 		}
@@ -179,7 +179,7 @@ func (e *Encoder) queueOne(drv driver.Driver, s driver.Stream, c *command) error
 	switch {
 	case c.kernel != nil:
 		l := &e.launch
-		l.Function, l.Grid, l.Block, l.SharedBytes = bridge.Function(c.kernel), c.grid, c.block, c.shared
+		l.Function, l.Grid, l.Block, l.SharedBytes = core.Function(c.kernel), c.grid, c.block, c.shared
 		l.NumArgs = copy(l.Args[:], e.argsOf(c))
 		return drv.Launch(s, l)
 	case c.src.Len() > 0:

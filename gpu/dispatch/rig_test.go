@@ -14,9 +14,9 @@ import (
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/gpu/dispatch"
 	"github.com/gpuring/gpuring/gpu/sim"
+	"github.com/gpuring/gpuring/internal/driver/kernels"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/kernels"
-	"github.com/gpuring/gpuring/internal/rig"
+	"github.com/gpuring/gpuring/internal/testing/rig"
 )
 
 const elements = 1024

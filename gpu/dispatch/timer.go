@@ -9,7 +9,6 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
-	"github.com/gpuring/gpuring/internal/bridge"
 	"github.com/gpuring/gpuring/internal/driver"
 )
 
@@ -70,7 +69,7 @@ func (t *timer) begin(e *Encoder) (*timedRun, error) {
 	defer t.mu.Unlock()
 	t.collect()
 	for len(t.spare) <= measured {
-		event, free, err := bridge.NewEvent(t.dev, driver.TimingEvent)
+		event, free, err := core.NewEvent(t.dev, driver.TimingEvent)
 		if err != nil {
 			return nil, fmt.Errorf("no timing event: %w", err)
 		}
@@ -141,7 +140,7 @@ func (t *timer) read(run *timedRun) {
 		return
 	}
 	spans := run.timing.Spans[len(run.timing.Spans)-len(run.events)+1:]
-	t.finish(run, bridge.Call(t.dev, func(drv driver.Driver) error {
+	t.finish(run, core.Call(t.dev, func(drv driver.Driver) error {
 		for i := range run.stamped - 1 {
 			elapsed, err := drv.Elapsed(run.events[i], run.events[i+1])
 			if errors.Is(err, gpuring.ErrDeviceLost) {

@@ -11,11 +11,10 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/gpu/dispatch"
-	"github.com/gpuring/gpuring/internal/bridge"
 	"github.com/gpuring/gpuring/internal/driver"
-	"github.com/gpuring/gpuring/internal/kernels"
-	"github.com/gpuring/gpuring/internal/rig"
-	"github.com/gpuring/gpuring/internal/simdriver"
+	"github.com/gpuring/gpuring/internal/driver/kernels"
+	"github.com/gpuring/gpuring/internal/driver/simdriver"
+	"github.com/gpuring/gpuring/internal/testing/rig"
 )
 
 func span(first, count int) dispatch.Range { return dispatch.Range{First: first, Count: count} }
@@ -200,9 +199,9 @@ func (c clockless) Info() driver.Info {
 
 func TestADeviceWithoutTimingGivesUnavailableSpans(t *testing.T) {
 	r := rig.New(t, rig.Sim, rig.Config{})
-	dev, err := bridge.NewDevice(r.Reactor, clockless{simdriver.New(1, nil)}, gpu.Options{})
+	dev, err := core.NewDevice(r.Reactor, clockless{simdriver.New(1, nil)}, gpu.Options{})
 	require.NoError(t, err)
-	r.Device = dev.(*gpu.Device)
+	r.Device = dev
 	d, err := dispatch.New(r.Stream(), dispatch.Options{})
 	require.NoError(t, err)
 	buffer, _ := r.Words(1)

@@ -4,8 +4,8 @@ import (
 	"testing"
 
 	"github.com/gpuring/gpuring/gpu/hip"
-	"github.com/gpuring/gpuring/internal/native"
-	"github.com/gpuring/gpuring/internal/rig"
+	"github.com/gpuring/gpuring/internal/driver/native"
+	"github.com/gpuring/gpuring/internal/testing/rig"
 )
 
 func TestOpen(t *testing.T) {

@@ -21,6 +21,8 @@ import (
 	"github.com/gpuring/gpuring/internal/loop"
 )
 
+var core = bridge.Into((*gpu.Device)(nil))
+
 // Number is a type that has one layout on the host and the device.
 type Number interface {
 	~int8 | ~int16 | ~int32 | ~int64 | ~uint8 | ~uint16 | ~uint32 | ~uint64 | ~float32 | ~float64
@@ -188,13 +190,13 @@ func (r *Readback[T]) queue(f *flight, s *gpu.Stream, options []gpu.MarkOption) 
 		return nil, err
 	}
 	if r.rehearsal == nil {
-		r.rehearsal = bridge.Rehearsal(s).(*gpu.Stream)
+		r.rehearsal = core.Rehearsal(s)
 	}
 	if err := r.rehearsal.Copy(to.Buffer, r.buffer); !errors.Is(err, bridge.ErrRehearsed) {
 		return nil, err
 	}
 	// A batch is never captured, which would write the staging at every run of a graph.
-	mark, err := batch(s, options, func(drv driver.Driver, h driver.Stream) error {
+	mark, err := core.Batch(s, options, func(drv driver.Driver, h driver.Stream) error {
 		err := drv.Copy(h, to.Addr(), r.buffer.Addr(), to.Len())
 		if err == nil {
 			to.stream, to.mark = s, gpu.Mark{}
@@ -206,8 +208,6 @@ func (r *Readback[T]) queue(f *flight, s *gpu.Stream, options []gpu.MarkOption) 
 	}
 	return to, err
 }
-
-var batch = bridge.Batch.(bridge.BatchFunc[*gpu.Stream, gpu.MarkOption, gpu.Mark])
 
 // stageFor returns staging that no earlier copy can write after one that is
 // queued on s now. So it adds at most one for each stream that was given up on.

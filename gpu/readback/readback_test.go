@@ -19,8 +19,8 @@ import (
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/gpu/readback"
 	"github.com/gpuring/gpuring/gpu/sim"
-	"github.com/gpuring/gpuring/internal/kernels"
-	"github.com/gpuring/gpuring/internal/rig"
+	"github.com/gpuring/gpuring/internal/driver/kernels"
+	"github.com/gpuring/gpuring/internal/testing/rig"
 )
 
 // bench is a readback of bytes, so that a fill is a sample.

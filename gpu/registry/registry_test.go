@@ -17,14 +17,16 @@ import (
 	"github.com/gpuring/gpuring/gpu/dispatch"
 	"github.com/gpuring/gpuring/gpu/registry"
 	"github.com/gpuring/gpuring/gpu/sim"
-	"github.com/gpuring/gpuring/internal/allocs"
 	"github.com/gpuring/gpuring/internal/bridge"
 	"github.com/gpuring/gpuring/internal/driver"
-	"github.com/gpuring/gpuring/internal/kernels"
-	"github.com/gpuring/gpuring/internal/rig"
-	"github.com/gpuring/gpuring/internal/simdriver"
+	"github.com/gpuring/gpuring/internal/driver/kernels"
+	"github.com/gpuring/gpuring/internal/driver/simdriver"
+	"github.com/gpuring/gpuring/internal/testing/allocs"
+	"github.com/gpuring/gpuring/internal/testing/rig"
 	"github.com/gpuring/gpuring/plan"
 )
+
+var core = bridge.Into((*gpu.Device)(nil))
 
 var (
 	poll  = plan.MustParse("poll")
@@ -94,9 +96,9 @@ func (f foreign) Info() driver.Info {
 }
 
 func (f *fleet) foreign() registry.Spec {
-	dev, err := bridge.NewDevice(f.a.Reactor, foreign{simdriver.New(9, nil)}, gpu.Options{})
+	dev, err := core.NewDevice(f.a.Reactor, foreign{simdriver.New(9, nil)}, gpu.Options{})
 	require.NoError(f.t, err)
-	return registry.Spec{Device: dev.(*gpu.Device)}
+	return registry.Spec{Device: dev}
 }
 
 func TestAnEntryDescribesItsDevice(t *testing.T) {

@@ -4,7 +4,7 @@ import (
 	"time"
 
 	"github.com/gpuring/gpuring/gpu"
-	"github.com/gpuring/gpuring/internal/simdriver"
+	"github.com/gpuring/gpuring/internal/driver/simdriver"
 )
 
 // illegalAddress is the status that both vendors give for one.

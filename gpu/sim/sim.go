@@ -17,11 +17,13 @@ import (
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/internal/bridge"
 	"github.com/gpuring/gpuring/internal/driver"
+	"github.com/gpuring/gpuring/internal/driver/simdriver"
 	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/internal/loop"
-	"github.com/gpuring/gpuring/internal/simdriver"
 	"github.com/gpuring/gpuring/reactor"
 )
+
+var core = bridge.Into((*gpu.Device)(nil))
 
 // Open makes a new device on r, with the default options. The ordinal only
 // names it; a negative one gives gpuring.ErrNoDevice.
@@ -38,8 +40,7 @@ func OpenWith(r *reactor.Reactor, ordinal int, o gpu.Options) (*gpu.Device, erro
 	if l := loop.Of(r); l != nil && l.Virtual() {
 		clock = virtualClock{l}
 	}
-	dev, err := bridge.NewDevice(r, simdriver.New(ordinal, clock), o)
-	return dev.(*gpu.Device), err
+	return core.NewDevice(r, simdriver.New(ordinal, clock), o)
 }
 
 type virtualClock struct{ *loop.Loop }
@@ -57,7 +58,7 @@ var errNotSimulated = errs.New(gpuring.ErrInvalid, "the stream or device is nil,
 
 func driverOf(dev *gpu.Device) (*simdriver.Driver, error) {
 	if dev != nil {
-		if drv, ok := bridge.Driver(dev).(*simdriver.Driver); ok {
+		if drv, ok := core.Driver(dev).(*simdriver.Driver); ok {
 			return drv, nil
 		}
 	}
@@ -77,7 +78,7 @@ func Work(s *gpu.Stream, d time.Duration) error {
 	if err := check(s); err != nil {
 		return err
 	}
-	return bridge.Submit(s, func(drv driver.Driver, h driver.Stream) error { return drv.(*simdriver.Driver).Work(h, d) })
+	return core.Submit(s, func(drv driver.Driver, h driver.Stream) error { return drv.(*simdriver.Driver).Work(h, d) })
 }
 
 // Run queues fn, which holds up its stream until it returns. A device runs one
@@ -86,7 +87,7 @@ func Run(s *gpu.Stream, fn func()) error {
 	if err := check(s); err != nil {
 		return err
 	}
-	return bridge.Submit(s, func(drv driver.Driver, h driver.Stream) error { return drv.(*simdriver.Driver).Run(h, fn) })
+	return core.Submit(s, func(drv driver.Driver, h driver.Stream) error { return drv.(*simdriver.Driver).Run(h, fn) })
 }
 
 // Hold queues work that lasts until release is called, which may be done more
@@ -95,7 +96,7 @@ func Hold(s *gpu.Stream) (release func(), err error) {
 	if err := check(s); err != nil {
 		return nil, err
 	}
-	err = bridge.Submit(s, func(drv driver.Driver, h driver.Stream) (err error) {
+	err = core.Submit(s, func(drv driver.Driver, h driver.Stream) (err error) {
 		release, err = drv.(*simdriver.Driver).Hold(h)
 		return err
 	})
@@ -113,13 +114,13 @@ func NewKernel(dev *gpu.Device, name string, fn func(shape gpu.Shape, args []uin
 	if fn == nil {
 		return nil, errs.New(gpuring.ErrInvalid, "the function of kernel %q is nil", name)
 	}
-	return bridge.NewKernel(dev, drv.Register(name, func(grid, block [3]uint32, args []uint64) time.Duration {
+	return core.NewKernel(dev, drv.Register(name, func(grid, block [3]uint32, args []uint64) time.Duration {
 		var shape gpu.Shape
 		for i := range 3 {
 			shape.Grid[i], shape.Block[i] = int(grid[i]), int(block[i])
 		}
 		return fn(shape, args)
-	})).(*gpu.Kernel), nil
+	})), nil
 }
 
 // Memory returns the bytes at a device address, for a kernel's function to work

@@ -1,25 +1,22 @@
-// Package bridge lets the driver packages and the packages built on gpu reach
-// parts of it that users have no need of. Package gpu sets these variables
-// when it is initialised; the values typed any are its own types.
+// Package bridge lets this module's other packages call parts of package gpu that
+// users have no need of, with their real types and without exporting them.
+//
+//	var core = bridge.Into((*gpu.Device)(nil))
+//	drv := core.Driver(dev)
+//
+// The methods of core are in gpu/internals.go.
 package bridge
 
-import "github.com/gpuring/gpuring/internal/driver"
+import "errors"
 
-var (
-	// NewDevice takes a *reactor.Reactor and a gpu.Options, and returns a
-	// *gpu.Device that owns d. On failure it closes d.
-	NewDevice func(r any, d driver.Driver, opts any) (any, error)
+// To is embedded in a public type, under an unexported alias, to tie T to it. Its
+// one method is unexported, so only Into can name it.
+type To[T any] struct{}
 
-	// Driver returns the driver of a *gpu.Device.
-	Driver func(dev any) driver.Driver
+func (To[T]) target(T) {}
 
-	// NewKernel returns a *gpu.Kernel for a function of a *gpu.Device.
-	NewKernel func(dev any, fn driver.Function) any
+// Into returns the zero value of the type that is tied to its argument's type.
+func Into[T any](interface{ target(T) }) (zero T) { return zero }
 
-	// Call runs fn as a driver call of a *gpu.Device: refused if the device is
-	// closed or poisoned, and poisoning it if fn returns ErrDeviceLost.
-	Call func(dev any, fn func(driver.Driver) error) error
-
-	// Submit is Call for a *gpu.Stream, in order with its other submissions.
-	Submit func(stream any, fn func(driver.Driver, driver.Stream) error) error
-)
+// ErrRehearsed is how a rehearsal's stream accepts a call.
+var ErrRehearsed = errors.New("the call was only rehearsed")

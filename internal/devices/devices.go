@@ -8,12 +8,14 @@ import (
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/gpu/sim"
 	"github.com/gpuring/gpuring/internal/bridge"
+	"github.com/gpuring/gpuring/internal/driver/native"
 	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/internal/loop"
-	"github.com/gpuring/gpuring/internal/native"
 	"github.com/gpuring/gpuring/internal/typed"
 	"github.com/gpuring/gpuring/reactor"
 )
+
+var core = bridge.Into((*gpu.Device)(nil))
 
 // Native opens a vendor's device. An empty library is the usual one.
 func Native(r *reactor.Reactor, v native.Vendor, library string, ordinal int, o gpu.Options) (*gpu.Device, error) {
@@ -24,8 +26,7 @@ func Native(r *reactor.Reactor, v native.Vendor, library string, ordinal int, o 
 	if err != nil {
 		return nil, err
 	}
-	dev, err := bridge.NewDevice(r, drv, o)
-	return dev.(*gpu.Device), err
+	return core.NewDevice(r, drv, o)
 }
 
 // Resolve reads the name of a driver as people type it, and returns "cuda",

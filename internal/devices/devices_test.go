@@ -10,8 +10,8 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/internal/devices"
-	"github.com/gpuring/gpuring/internal/rig"
-	"github.com/gpuring/gpuring/internal/standin"
+	"github.com/gpuring/gpuring/internal/testing/rig"
+	"github.com/gpuring/gpuring/internal/testing/standin"
 	"github.com/gpuring/gpuring/reactor"
 )
 

@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpuring/gpuring"
-	"github.com/gpuring/gpuring/internal/allocs"
+	"github.com/gpuring/gpuring/internal/testing/allocs"
 )
 
 func TestChainKeepsEveryCodeAndCause(t *testing.T) {

@@ -5,7 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gpuring/gpuring/internal/poller"
+	"github.com/gpuring/gpuring/internal/loop/poller"
 )
 
 // abandoned keeps, for good, the memory of requests that a broken poller will

@@ -5,17 +5,17 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/gpuring/gpuring/internal/host"
-	"github.com/gpuring/gpuring/internal/pace"
+	"github.com/gpuring/gpuring/internal/predict"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // Lateness is what the process has learnt of this host's timers.
-var Lateness pace.Lateness
+var Lateness predict.Lateness
 
 // Alarm is the way one thread sleeps and others wake it. However many ring it,
 // one sleep costs at most one write to the eventfd.
 type Alarm struct {
-	Waker *host.Waker
+	Waker *sys.Waker
 	until atomic.Int64 // the end of the current sleep; 0 while awake or once rung
 
 	// The sleeper's.
@@ -86,17 +86,17 @@ func (a *Alarm) Sleep(now, until int64, next func() int64, sleep func(ns int64, 
 			a.yieldedAt = now
 		} else {
 			a.Yield(now)
-			now = host.Now()
+			now = sys.Now()
 		}
 	}
-	until = now + pace.Nap(until-now)
+	until = now + predict.Nap(until-now)
 	a.until.Store(until)
 	if ns := until - now; ns > 0 && next() >= until {
-		if until == host.Never {
+		if until == sys.Never {
 			ns = -1
 		}
 		sleep(ns, handoff || a.alone)
-		woke := host.Now()
+		woke := sys.Now()
 		if woke >= until {
 			Lateness.Observe(ns, woke-until)
 		}

@@ -10,8 +10,8 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/host"
-	"github.com/gpuring/gpuring/internal/poller"
+	"github.com/gpuring/gpuring/internal/loop/poller"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // MaxIO is the most unfinished operations on descriptors that one loop has.
@@ -136,14 +136,14 @@ func (o *IO) interrupt(cause *error) {
 	}
 }
 
-// SetDeadline has o cancelled at a time on the loop's clock, or host.Never.
+// SetDeadline has o cancelled at a time on the loop's clock, or sys.Never.
 func (o *IO) SetDeadline(at int64) {
 	o.latch.mu.Lock()
 	defer o.latch.mu.Unlock()
 	if o.latch.ended {
 		return
 	}
-	if o.endBy = max(at, 1); at == host.Never {
+	if o.endBy = max(at, 1); at == sys.Never {
 		o.deadline.Release()
 	} else {
 		o.deadline.At(o.endBy)

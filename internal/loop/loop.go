@@ -25,8 +25,8 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/host"
-	"github.com/gpuring/gpuring/internal/poller"
+	"github.com/gpuring/gpuring/internal/loop/poller"
+	"github.com/gpuring/gpuring/internal/sys"
 	"github.com/gpuring/gpuring/timerwheel"
 )
 
@@ -49,7 +49,7 @@ type Part interface {
 	// Look runs on the loop at every turn, and does what is due. With eager it
 	// is asked to look at its work whether that is due or not.
 	Look(now int64, eager bool)
-	// Expected returns when the first of its waits should end, or host.Never.
+	// Expected returns when the first of its waits should end, or sys.Never.
 	Expected(now int64) int64
 	// Shut gives every pending wait its result and refuses new ones, without
 	// blocking. The channel, which may be nil, closes when all is released.
@@ -97,7 +97,7 @@ var (
 
 func newLoop(c Config) *Loop {
 	l := &Loop{config: c, done: make(chan struct{})}
-	l.due.Store(host.Never)
+	l.due.Store(sys.Never)
 	l.parts.Store(new([]Part))
 	return l
 }
@@ -107,7 +107,7 @@ func (l *Loop) Now() int64 {
 	if now := l.clock.Load(); now != 0 {
 		return now
 	}
-	return host.Now()
+	return sys.Now()
 }
 
 // Backend returns the name of what runs, and the warning if that is a fallback.
@@ -318,6 +318,23 @@ func (l *Loop) Cancel(token uint64) {
 	}
 }
 
-// Of returns the loop of a *reactor.Reactor, or nil for a nil one. Package
-// reactor sets it.
-var Of func(reactor any) *Loop
+// Holder is embedded in reactor.Reactor, under an unexported alias, so that Of can
+// find its loop and users cannot.
+type Holder struct{ l *Loop }
+
+// Hold returns a Holder of l.
+func Hold(l *Loop) Holder { return Holder{l} }
+
+func (h Holder) held() *Loop { return h.l }
+
+// Of returns the loop of a *reactor.Reactor, or nil for a nil one.
+func Of[R interface {
+	comparable
+	held() *Loop
+}](r R) *Loop {
+	var none R
+	if r == none {
+		return nil
+	}
+	return r.held()
+}

@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/gpuring/gpuring/internal/host"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 func TestAListBehavesAsASlice(t *testing.T) {
@@ -61,7 +61,7 @@ func TestThePoolOfWaitersIsBounded(t *testing.T) {
 
 // rings returns an alarm, and a function that takes the count of its eventfd.
 func rings(t *testing.T) (*Alarm, func() uint64) {
-	waker, err := host.NewWaker()
+	waker, err := sys.NewWaker()
 	require.NoError(t, err)
 	t.Cleanup(waker.Close)
 	return &Alarm{Waker: waker}, func() uint64 {
@@ -78,8 +78,8 @@ func TestRingsMergeIntoOneWrite(t *testing.T) {
 	a.RingBy(0)
 	require.Zero(t, writes(), "it is awake")
 
-	until := host.Add(host.Now(), time.Hour)
-	a.Sleep(host.Now(), until, func() int64 { return until }, func(int64, bool) {
+	until := sys.Add(sys.Now(), time.Hour)
+	a.Sleep(sys.Now(), until, func() int64 { return until }, func(int64, bool) {
 		a.RingBy(until)
 		require.Zero(t, writes(), "it wakes by then anyway")
 		var group sync.WaitGroup
@@ -96,10 +96,10 @@ func TestRingsMergeIntoOneWrite(t *testing.T) {
 // Work that comes as the sleeper lies down is either seen, or rings.
 func TestAnAlarmLosesNoWakeup(t *testing.T) {
 	a, writes := rings(t)
-	a.Sleep(host.Now(), host.Never, func() int64 { return 0 }, func(int64, bool) { t.Error("it slept on work") })
-	a.Sleep(host.Now(), host.Never, func() int64 {
+	a.Sleep(sys.Now(), sys.Never, func() int64 { return 0 }, func(int64, bool) { t.Error("it slept on work") })
+	a.Sleep(sys.Now(), sys.Never, func() int64 {
 		a.RingBy(0) // just after the sleeper's last look
-		return host.Never
+		return sys.Never
 	}, func(ns int64, _ bool) { require.Negative(t, ns) })
 	require.Equal(t, uint64(1), writes())
 }
@@ -107,7 +107,7 @@ func TestAnAlarmLosesNoWakeup(t *testing.T) {
 func TestTicksRoundAwayFromEarly(t *testing.T) {
 	for ns, want := range map[int64][2]uint64{
 		0: {0, 0}, 1: {1, 0}, 999: {1, 0}, 1000: {1, 1}, 1001: {2, 1},
-		host.Never: {math.MaxInt64/1000 + 1, math.MaxInt64 / 1000},
+		sys.Never: {math.MaxInt64/1000 + 1, math.MaxInt64 / 1000},
 	} {
 		require.Equal(t, want, [2]uint64{Tick(ns), TickPassed(ns)}, "%d ns", ns)
 	}

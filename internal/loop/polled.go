@@ -6,7 +6,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/host"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // With no interval given, a source is checked after a sixteenth of the time it
@@ -146,10 +146,10 @@ func (p *polled) Look(int64) {
 func (p *polled) nextCheck(now int64) int64 {
 	switch {
 	case now < p.expected:
-		return min(p.expected, host.Add(now, max(p.every, mostCheck)))
+		return min(p.expected, sys.Add(now, max(p.every, mostCheck)))
 	case p.every > 0:
-		return host.Add(now, p.every)
+		return sys.Add(now, p.every)
 	}
 	age := time.Duration(now - max(p.since, p.expected))
-	return host.Add(now, min(max(age/16, leastCheck), mostCheck))
+	return sys.Add(now, min(max(age/16, leastCheck), mostCheck))
 }

@@ -11,7 +11,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpuring/gpuring/internal/poller"
+	"github.com/gpuring/gpuring/internal/loop/poller"
 )
 
 type brokenPoller struct{ poller.Poller }

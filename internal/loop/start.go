@@ -8,8 +8,8 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/host"
-	"github.com/gpuring/gpuring/internal/poller"
+	"github.com/gpuring/gpuring/internal/loop/poller"
+	"github.com/gpuring/gpuring/internal/sys"
 	"github.com/gpuring/gpuring/internal/typed"
 )
 
@@ -55,14 +55,14 @@ func New(c Config) (*Loop, error) {
 		l.backend, l.refusal = Naive, errNoLoop
 		return l, nil
 	}
-	if l.Waker, err = host.NewWaker(); err != nil {
+	if l.Waker, err = sys.NewWaker(); err != nil {
 		return nil, errs.New(gpuring.ErrBackend, "the loop's eventfd cannot be made: %w", err)
 	}
 	started := make(chan error)
 	go func() {
 		// Never unlocked: the thread ends with the loop, and its settings with it.
 		PinThread()
-		host.SetTimerSlack(1)
+		sys.SetTimerSlack(1)
 		l.thread.Store(int64(unix.Gettid()))
 		err := l.open(asked)
 		started <- err
@@ -123,7 +123,7 @@ func (l *Loop) Advance(d time.Duration) error {
 	case d < 0:
 		return errs.New(gpuring.ErrInvalid, "the clock cannot go back by %v", -d)
 	case l.OnLoop():
-		l.clock.Store(min(host.Add(l.Now(), d), host.Never-1))
+		l.clock.Store(min(sys.Add(l.Now(), d), sys.Never-1))
 		return nil
 	}
 	l.advance.Lock()
@@ -134,7 +134,7 @@ func (l *Loop) Advance(d time.Duration) error {
 	l.inTurn.Store(true)
 	defer l.inTurn.Store(false)
 
-	end := min(host.Add(l.Now(), d), host.Never-1)
+	end := min(sys.Add(l.Now(), d), sys.Never-1)
 	// Turns at one instant are bounded, so that work without end lets time pass.
 	for instant := 0; !l.finished; instant++ {
 		ran := l.turn(l.Now())

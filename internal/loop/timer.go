@@ -6,7 +6,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/host"
+	"github.com/gpuring/gpuring/internal/sys"
 	"github.com/gpuring/gpuring/timerwheel"
 )
 
@@ -18,11 +18,11 @@ func Tick(ns int64) uint64 { return (uint64(max(ns, 0)) + uint64(tickNs) - 1) / 
 // TickPassed returns the last tick that is not after ns.
 func TickPassed(ns int64) uint64 { return uint64(ns / tickNs) }
 
-// NextOf returns when a wheel is next due, or host.Never.
+// NextOf returns when a wheel is next due, or sys.Never.
 func NextOf[T any](w *timerwheel.Wheel[T]) int64 {
 	tick, ok := w.Next()
-	if !ok || tick > uint64(host.Never/tickNs) {
-		return host.Never
+	if !ok || tick > uint64(sys.Never/tickNs) {
+		return sys.Never
 	}
 	return int64(tick) * tickNs
 }
@@ -70,7 +70,7 @@ func (t *Timer) Set(at int64) error {
 }
 
 // After is Set for a time from now.
-func (t *Timer) After(d time.Duration) error { return t.Set(host.Add(t.loop.Now(), max(d, 0))) }
+func (t *Timer) After(d time.Duration) error { return t.Set(sys.Add(t.loop.Now(), max(d, 0))) }
 
 // Stop reports whether it kept a pending timer from running.
 func (t *Timer) Stop() bool {

@@ -7,8 +7,8 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/host"
-	"github.com/gpuring/gpuring/internal/poller"
+	"github.com/gpuring/gpuring/internal/loop/poller"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // Filler is work that runs when the loop has nothing more urgent. Only the loop
@@ -18,7 +18,7 @@ type Filler interface {
 	// It reports whether it ran any.
 	Fill(now int64) (ran bool)
 	// Next returns when Fill has work: a past time if it has some now, a later
-	// one if it holds some back, and host.Never if it has none.
+	// one if it holds some back, and sys.Never if it has none.
 	Next() int64
 	// Stop is called at every turn once the loop is closing, until it reports
 	// that all the work has ended.
@@ -78,10 +78,10 @@ func (l *Loop) run() {
 	}()
 	next, sleep := l.next, l.wait
 	l.inTurn.Store(true)
-	for now := host.Now(); !l.finished; {
+	for now := sys.Now(); !l.finished; {
 		ran := l.turn(now)
 		until, began := l.next(), now
-		if now = host.Now(); ran {
+		if now = sys.Now(); ran {
 			l.Worked(now)
 		} else {
 			l.Spinning.Add(now - began)
@@ -92,7 +92,7 @@ func (l *Loop) run() {
 			l.inTurn.Store(false)
 			l.Sleep(now, until, next, sleep)
 			l.inTurn.Store(true)
-			if now = host.Now(); now >= until {
+			if now = sys.Now(); now >= until {
 				l.Lag.Observe(now - until)
 			}
 		case now >= l.peekAt && !l.poller.Quiet():

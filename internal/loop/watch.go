@@ -7,7 +7,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/host"
+	"github.com/gpuring/gpuring/internal/sys"
 	"github.com/gpuring/gpuring/timerwheel"
 )
 
@@ -82,7 +82,7 @@ func (l *Loop) hub() (*hub, error) {
 		defer attaching.Unlock()
 		if h = l.attachedHub(); h == nil {
 			h = &hub{loop: l, writes: map[int]*IO{}}
-			h.next.Store(host.Never)
+			h.next.Store(sys.Never)
 			return h, l.Attach(h)
 		}
 	}

@@ -9,7 +9,7 @@ package swap
 import (
 	"iter"
 
-	"github.com/gpuring/gpuring/internal/gstate"
+	"github.com/gpuring/gpuring/internal/sys/gstate"
 )
 
 // Allowed reports whether the caller may use New and Swap. It may not while it is

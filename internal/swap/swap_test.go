@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
-	"github.com/gpuring/gpuring/internal/gstate"
+	"github.com/gpuring/gpuring/internal/sys/gstate"
 )
 
 func TestALockedCallerMayNotSwap(t *testing.T) {

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gpuring/gpuring/internal/host"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // Lane is one stream's part of a run. A method calls Next and launches, until
@@ -55,7 +55,7 @@ func (l *Lane) Next() (ns uint64, slot int, ok bool) {
 	s := &l.steps[l.launched]
 	slot = l.launched % l.depth
 	l.launched++
-	s.launchAt = host.Now()
+	s.launchAt = sys.Now()
 	return uint64(s.length), slot, true
 }
 
@@ -64,7 +64,7 @@ func (l *Lane) Oldest() int { return l.done % l.depth }
 
 // Done notes that the wait for the oldest kernel has returned.
 func (l *Lane) Done() {
-	l.steps[l.done].doneAt = host.Now()
+	l.steps[l.done].doneAt = sys.Now()
 	l.done++
 }
 

@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpuring/gpuring"
-	"github.com/gpuring/gpuring/internal/allocs"
-	"github.com/gpuring/gpuring/internal/host"
+	"github.com/gpuring/gpuring/internal/sys"
+	"github.com/gpuring/gpuring/internal/testing/allocs"
 )
 
 func mustParse(t *testing.T, text string) Scenario {
@@ -65,7 +65,7 @@ func TestLengths(t *testing.T) {
 
 func TestLaneKeepsItsDepthAndDrains(t *testing.T) {
 	l := mustParse(t, "pipeline").Lanes(time.Minute, 0)[0]
-	Start([]*Lane{l}, host.Now())
+	Start([]*Lane{l}, sys.Now())
 	for want := range MaxDepth {
 		_, slot, ok := l.Next()
 		require.True(t, ok)

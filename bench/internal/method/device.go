@@ -12,12 +12,14 @@ import (
 	"github.com/gpuring/gpuring/internal/bridge"
 	"github.com/gpuring/gpuring/internal/devices"
 	"github.com/gpuring/gpuring/internal/driver"
-	"github.com/gpuring/gpuring/internal/kernels"
-	"github.com/gpuring/gpuring/internal/native"
-	"github.com/gpuring/gpuring/internal/simdriver"
+	"github.com/gpuring/gpuring/internal/driver/kernels"
+	"github.com/gpuring/gpuring/internal/driver/native"
+	"github.com/gpuring/gpuring/internal/driver/simdriver"
 	"github.com/gpuring/gpuring/plan"
 	"github.com/gpuring/gpuring/reactor"
 )
+
+var core = bridge.Into((*gpu.Device)(nil))
 
 // NoBackend is the backend of a rival.
 const NoBackend = "none"
@@ -71,7 +73,7 @@ func (d *Device) openOurs(name string, s Setup) error {
 	if d.gpu, err = devices.Open(r, name, 0, gpu.Options{Plan: s.Plan}); err != nil {
 		return err
 	}
-	d.driver = bridge.Driver(d.gpu)
+	d.driver = core.Driver(d.gpu)
 	image, err := kernels.Image(name)
 	if err != nil {
 		return err

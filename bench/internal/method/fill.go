@@ -6,7 +6,7 @@ import (
 
 	"github.com/gpuring/gpuring/bench/internal/load"
 	"github.com/gpuring/gpuring/fill"
-	"github.com/gpuring/gpuring/internal/host"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // slice is how long the filler works between yields, whatever time is left.
@@ -36,10 +36,10 @@ func filling(o fill.Options) func(*Device, []*ourStream) (Runner, error) {
 // filler times itself, so that none of the executor's own time counts as filled.
 func (d *Device) filler(t *fill.Task) error {
 	for err := t.Err(); err == nil; err = t.Yield() {
-		start := host.Now()
+		start := sys.Now()
 		now := start
 		for now-start < int64(slice) {
-			now = host.Now()
+			now = sys.Now()
 		}
 		d.filled.Add(now - start)
 	}

@@ -9,9 +9,9 @@ import (
 
 	"github.com/gpuring/gpuring/bench/internal/load"
 	"github.com/gpuring/gpuring/internal/driver"
-	"github.com/gpuring/gpuring/internal/host"
-	"github.com/gpuring/gpuring/internal/hwpark"
-	"github.com/gpuring/gpuring/internal/pace"
+	"github.com/gpuring/gpuring/internal/predict"
+	"github.com/gpuring/gpuring/internal/sys"
+	"github.com/gpuring/gpuring/internal/sys/hwpark"
 	"github.com/gpuring/gpuring/plan"
 )
 
@@ -21,7 +21,7 @@ import (
 type flagPredict struct {
 	s        *rawStream
 	band     plan.Band
-	estimate pace.Estimate
+	estimate predict.Estimate
 	word     *uint64
 	addr     uint64
 	last     uint64
@@ -46,9 +46,9 @@ func newFlagPredict(s *rawStream) (waiter, error) {
 
 func (*flagPredict) own() (release func()) {
 	runtime.LockOSThread()
-	slack := host.SetTimerSlack(1)
+	slack := sys.SetTimerSlack(1)
 	return func() {
-		host.SetTimerSlack(slack)
+		sys.SetTimerSlack(slack)
 		runtime.UnlockOSThread()
 	}
 }
@@ -64,22 +64,22 @@ func (w *flagPredict) arrived(slot int) bool {
 }
 
 func (w *flagPredict) wait(slot int) error {
-	var wait pace.Wait
-	now := host.Now()
-	wait.Begin(now, now, &w.band, &w.estimate, pace.Means{Word: w.word != nil})
-	for ; ; now = host.Now() {
+	var wait predict.Wait
+	now := sys.Now()
+	wait.Begin(now, now, &w.band, &w.estimate, predict.Means{Word: w.word != nil})
+	for ; ; now = sys.Now() {
 		if wait.Wake(now, w.arrived(slot)) {
 			if done, err := w.s.driver.Query(w.s.events[slot]); done || err != nil {
-				wait.Done(host.Now(), &w.estimate)
+				wait.Done(sys.Now(), &w.estimate)
 				return err
 			}
 		}
-		step := wait.Pending(now, pace.Conditions{MaySpin: true})
+		step := wait.Pending(now, predict.Conditions{MaySpin: true})
 		if step.Watch {
-			for !w.arrived(slot) && host.Now() < step.At {
+			for !w.arrived(slot) && sys.Now() < step.At {
 				hwpark.Pause()
 			}
-		} else if left := step.At - host.Now(); left > 0 {
+		} else if left := step.At - sys.Now(); left > 0 {
 			span := unix.NsecToTimespec(left)
 			_ = unix.Nanosleep(&span, nil) // after a signal the next step sleeps the rest
 		}

@@ -9,8 +9,8 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/bench/internal/load"
-	"github.com/gpuring/gpuring/internal/host"
-	"github.com/gpuring/gpuring/internal/simdriver"
+	"github.com/gpuring/gpuring/internal/driver/simdriver"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 func open(t *testing.T, m Method, adopt bool) (*Device, *simdriver.Driver) {
@@ -51,7 +51,7 @@ func TestEveryMethodWaitsForItsKernels(t *testing.T) {
 				require.Contains(t, []int{s.Streams, 2 * s.Streams}, streams, "the last scenario's streams are left")
 				for range 2 {
 					lanes := s.Lanes(10*time.Millisecond, 0)
-					load.Start(lanes, host.Now())
+					load.Start(lanes, sys.Now())
 					require.NoError(t, run(lanes))
 					o := load.Sum(lanes)
 					require.GreaterOrEqual(t, o.Steps, s.Streams*s.Depth, name)

@@ -15,7 +15,7 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/bench/internal/load"
 	"github.com/gpuring/gpuring/bench/internal/method"
-	"github.com/gpuring/gpuring/internal/host"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // Turn asks for one measurement.
@@ -112,7 +112,7 @@ func (w *worker) take(t Turn) (_ Reply, err error) {
 	if s.Kind == load.Busy {
 		defer load.Noise()()
 	}
-	load.Start(warmUp, host.Now())
+	load.Start(warmUp, sys.Now())
 	if err = w.run(warmUp); err != nil {
 		return Reply{}, err
 	}
@@ -133,12 +133,12 @@ func (w *worker) take(t Turn) (_ Reply, err error) {
 // meanwhile.
 func (w *worker) measure(lanes []*load.Lane, run method.Runner) (Reply, error) {
 	before := w.device.Counters()
-	cpu, start := processCPU(), host.Now()
+	cpu, start := processCPU(), sys.Now()
 	load.Start(lanes, start)
 	if err := run(lanes); err != nil {
 		return Reply{}, err
 	}
-	wall, cpu := time.Duration(host.Now()-start), processCPU()-cpu
+	wall, cpu := time.Duration(sys.Now()-start), processCPU()-cpu
 	after := w.device.Counters()
 
 	r, err := w.describe()
