@@ -67,7 +67,7 @@ func parse(args []string, help io.Writer) (*options, error) {
 	f.StringVar(&o.device, "device", "auto", "the device `kind`: auto, sim, cuda or hip")
 	backends := f.String("backend", "io-uring", "the `backends` that our methods run on: io-uring, epoll, naive")
 	planText := f.String("plan", "auto", "the plan `text` of our methods")
-	scenarios := f.String("scenario", defaultScenarios, "`names`: all, "+strings.Join(load.Names, ", ")+",\nor any steady-<length>, long-<length> or streams-<count>")
+	scenarios := f.String("scenario", defaultScenarios, "`names`: all, "+strings.Join(load.Names, ", ")+",\nor any steady-<length>, long-<length>, streams-<count> or threads-<count>")
 	methods := f.String("method", "all", "`names`: all, "+strings.Join(method.Names(), ", "))
 	duration := f.String("duration", "1s", "the measured `time` for each method and scenario, over all rounds")
 	f.IntVar(&o.rounds, "rounds", 5, "the `number` of rounds in which the methods take turns")

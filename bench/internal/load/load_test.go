@@ -32,12 +32,12 @@ func TestNamesAsTyped(t *testing.T) {
 	}
 	for text, name := range map[string]string{
 		" Steady_500µs ": "steady-500us", "steady–0.5ms": "steady-500us", `"STREAMS 64"`: "streams-64", "ｓｔｅａｄｙ－１．５ｍｓ": "steady-1.5ms",
-		"steady-1500us": "steady-1.5ms", "\ufeffjitter\r": "jitter", "long-3s": "long-3s", "streams-008": "streams-8",
+		"steady-1500us": "steady-1.5ms", "\ufeffjitter\r": "jitter", "long-3s": "long-3s", "streams-008": "streams-8", "Threads 6": "threads-6",
 	} {
 		require.Equal(t, mustParse(t, name), mustParse(t, text), text)
 	}
 	require.Equal(t, 1500*us, mustParse(t, "steady-1.5ms").Length)
-	for _, text := range []string{"", "steady", "steady-5", "steady-0us", "steady-2h", "streams-0", "streams-1.5", "streams-1025", "jitter-3", "fast"} {
+	for _, text := range []string{"", "steady", "steady-5", "steady-0us", "steady-2h", "streams-0", "streams-1.5", "streams-1025", "threads-0", "jitter-3", "fast"} {
 		_, err := Parse(text)
 		require.ErrorIs(t, err, gpuring.ErrInvalid, text)
 		require.ErrorContains(t, err, `"`+text+`"`)

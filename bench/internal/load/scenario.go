@@ -30,7 +30,7 @@ const (
 // Names lists the scenarios that "all" stands for.
 var Names = []string{
 	"steady-50us", "steady-500us", "steady-5ms", "jitter", "shift", "pipeline",
-	"streams-8", "streams-64", "busy", "long", "idle", "fill",
+	"streams-8", "streams-64", "threads-6", "busy", "long", "idle", "fill",
 }
 
 // Kind is a family of scenarios.
@@ -55,6 +55,7 @@ type Scenario struct {
 	Depth   int           // kernels in flight on each stream
 	Length  time.Duration // of the first stream's kernels; the mean where they vary
 	Spread  time.Duration // stream i's are longer by i/Streams of this
+	Locked  bool          // each stream's caller is locked to a thread, as one from C or Python is
 }
 
 // Parse reads a scenario's name as people type it.
@@ -95,14 +96,17 @@ func (s Scenario) withNumber(text string) (Scenario, error) {
 			s.Kind = Long
 		}
 		s.Name, s.Length = family+"-"+strings.Replace(length.String(), "µ", "u", 1), length
-	case "streams":
+	case "streams", "threads":
 		n, err := strconv.Atoi(number)
 		if err != nil || n < 1 || n > maxStreams {
-			return s, errs.New(gpuring.ErrInvalid, "scenario %q needs a count from 1 to %d, as in streams-16", text, maxStreams)
+			return s, errs.New(gpuring.ErrInvalid, "scenario %q needs a count from 1 to %d, as in %s-16", text, maxStreams, family)
 		}
-		s.Name, s.Streams, s.Length, s.Spread = fmt.Sprint("streams-", n), n, 1500*us, ms
+		s.Name, s.Streams, s.Length, s.Spread = fmt.Sprint(family, "-", n), n, 1500*us, ms
+		if family == "threads" {
+			s.Length, s.Spread, s.Locked = ms, 0, true
+		}
 	default:
-		return s, errs.New(gpuring.ErrInvalid, "there is no scenario %q: use all, %s, steady-<length>, long-<length> or streams-<count>",
+		return s, errs.New(gpuring.ErrInvalid, "there is no scenario %q: use all, %s, steady-<length>, long-<length>, streams-<count> or threads-<count>",
 			text, strings.Join(Names, ", "))
 	}
 	return s, nil

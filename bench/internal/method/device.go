@@ -36,6 +36,7 @@ type Setup struct {
 type Device struct {
 	method Method
 	adopt  bool
+	locked bool // the scenario's callers are
 	driver driver.Driver
 	busy   driver.Function // for a rival
 
@@ -127,6 +128,7 @@ func (d *Device) Prepare(s load.Scenario) (Runner, error) {
 		return nil, err
 	}
 	d.ctx, d.cancel = context.WithCancel(context.Background())
+	d.locked = s.Locked
 	if d.method.Ours() {
 		return d.prepareOurs(s)
 	}

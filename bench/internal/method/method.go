@@ -6,6 +6,7 @@ package method
 
 import (
 	"cmp"
+	"runtime"
 	"strings"
 	"sync"
 
@@ -73,12 +74,18 @@ func (m Method) Serves(s load.Scenario) bool {
 type Runner func(lanes []*load.Lane) error
 
 // eachLane returns a Runner that gives every lane a goroutine.
-func eachLane(run func(i int, lane *load.Lane) error) Runner {
+func (d *Device) eachLane(run func(i int, lane *load.Lane) error) Runner {
 	return func(lanes []*load.Lane) error {
 		failures := make([]error, len(lanes))
 		var running sync.WaitGroup
 		for i, lane := range lanes {
-			running.Go(func() { failures[i] = run(i, lane) })
+			running.Go(func() {
+				if d.locked {
+					runtime.LockOSThread()
+					defer runtime.UnlockOSThread()
+				}
+				failures[i] = run(i, lane)
+			})
 		}
 		running.Wait()
 		return cmp.Or(failures...)

@@ -38,7 +38,7 @@ func scenariosOf(m Method) []string {
 	if m.Fills {
 		return []string{"fill"}
 	}
-	return []string{"streams-3", "pipeline", "steady-500us"}
+	return []string{"streams-3", "threads-2", "pipeline", "steady-500us"}
 }
 
 func TestEveryMethodWaitsForItsKernels(t *testing.T) {

@@ -39,7 +39,7 @@ func (d *Device) prepareRival(s load.Scenario) (Runner, error) {
 		}
 		streams[i] = stream
 	}
-	return eachLane(func(i int, lane *load.Lane) error {
+	return d.eachLane(func(i int, lane *load.Lane) error {
 		if owner, ok := streams[i].waiter.(threadOwner); ok {
 			defer owner.own()()
 		}

@@ -8,7 +8,7 @@ import (
 
 // wait is Mark.Wait in an ordinary goroutine for each stream.
 func wait(d *Device, streams []*ourStream) (Runner, error) {
-	return eachLane(func(i int, lane *load.Lane) error { return drive(waiting{streams[i], d.ctx}, lane) }), nil
+	return d.eachLane(func(i int, lane *load.Lane) error { return drive(waiting{streams[i], d.ctx}, lane) }), nil
 }
 
 type waiting struct {
