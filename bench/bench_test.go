@@ -123,6 +123,8 @@ func TestBadInputIsRefusedBeforeAnythingRuns(t *testing.T) {
 		"-duration 2ms":                        "each of 5 rounds",
 		"-duration 1h -scenario steady-1us":    "use more -rounds",
 		"-rounds 0":                            "-rounds 0",
+		"-duration 9ms -rounds 010":            "each of 10 rounds",
+		"-cores 099999":                        "-cores 99999",
 		"-rounds many":                         "-rounds",
 		"-cores -1":                            "-cores -1",
 		"-cores 99999":                         "-cores 99999",

@@ -77,7 +77,7 @@ func parse(args []string, help io.Writer) (*options, error) {
 	f.StringVar(&o.svg, "svg", "", "also draw steps against CPU in this `file`")
 	f.StringVar(&o.from, "from", "", "measure nothing, and read the rows from this `file` of JSON lines (- is standard input)")
 
-	switch err := f.Parse(args); {
+	switch err := typed.ParseFlags(f, args); {
 	case errors.Is(err, flag.ErrHelp):
 		_, _ = fmt.Fprintln(help, "Usage: gpuring bench [flags]\n\nCompares ways of waiting for a GPU. Lists are separated by commas.")
 		f.SetOutput(help)

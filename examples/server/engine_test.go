@@ -100,6 +100,7 @@ func TestFlags(t *testing.T) {
 		"-mode fast":     `-mode is "fast"`,
 		"-device hip":    `-device is "hip"`,
 		"-streams 17":    "-streams is 17, and must be from 1 to 16",
+		"-streams 017":   "-streams is 17",
 		"-rows 0":        "-rows is 0",
 		"-step-base 1h":  "-step-base is 1h",
 		"-window -1ms":   "-window is -1ms",

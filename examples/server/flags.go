@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/gpuring/gpuring/examples/server/internal/model"
+	"github.com/gpuring/gpuring/internal/typed"
 	"github.com/gpuring/gpuring/plan"
 )
 
@@ -55,7 +56,7 @@ func parseFlags(args []string, complaints io.Writer) (c config, err error) {
 	f.DurationVar(&c.writeTimeout, "write-timeout", 10*time.Second, "how long a write to a client may block")
 	f.DurationVar(&c.grace, "grace", 20*time.Second, "how long running requests may go on after SIGTERM")
 	f.Uint64Var(&c.faultAfter, "fault-after", 0, "after this many steps, make one store to an illegal address; 0 for never")
-	if err := f.Parse(args); err != nil {
+	if err := typed.ParseFlags(f, args); err != nil {
 		return c, err
 	}
 	for _, err := range []error{

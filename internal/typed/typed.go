@@ -1,4 +1,4 @@
-// Package typed reads names as people type them.
+// Package typed reads names and numbers as people type them.
 package typed
 
 import (
@@ -10,9 +10,7 @@ import (
 // So quotes, spaces, dashes, underscores and invisible marks make no difference.
 func Word(text string) string {
 	return strings.Map(func(r rune) rune {
-		if r >= '！' && r <= '～' {
-			r += '!' - '！'
-		}
+		r = narrow(r)
 		if r == 'µ' || unicode.ToLower(r) == 'μ' {
 			return 'u'
 		}
@@ -21,4 +19,12 @@ func Word(text string) string {
 		}
 		return -1
 	}, text)
+}
+
+// narrow turns a full-width character into the ASCII one.
+func narrow(r rune) rune {
+	if r >= '！' && r <= '～' {
+		return r + '!' - '！'
+	}
+	return r
 }

@@ -20,6 +20,8 @@ import (
 	"slices"
 	"syscall"
 	"time"
+
+	"github.com/gpuring/gpuring/internal/typed"
 )
 
 var modes = []string{"reactor", "sync"}
@@ -43,7 +45,7 @@ func main() {
 	flag.DurationVar(&o.duration, "duration", 1500*time.Millisecond, "the length of each turn's measurement")
 	flag.IntVar(&o.faultAfter, "fault-after", 800, "steps before the injected fault; 0 for no fault runs")
 	flag.BoolVar(&o.json, "json", false, "print one JSON object a line")
-	flag.Parse()
+	_ = typed.ParseFlags(flag.CommandLine, os.Args[1:]) // exits on an error
 	o.serverFlags = flag.Args()
 
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, os.Interrupt)
