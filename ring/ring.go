@@ -191,9 +191,9 @@ func (r *Ring) enter(timeout time.Duration, handoff bool) syscall.Errno {
 	return errno
 }
 
-// enterOutside sleeps in ppoll, which is never iowait. The ring's descriptor is
-// readable while it has completions or deferred work, so there is no eventfd to
-// register, signal and drain.
+// enterOutside sleeps in ppoll, which is never iowait. Such a ring defers no
+// work, so the kernel makes completions during the poll, and they make the ring's
+// descriptor readable. There is no eventfd to register, signal and drain.
 func (r *Ring) enterOutside(timeout time.Duration, handoff bool) syscall.Errno {
 	start := sys.Now()
 	if !r.Quiet() {

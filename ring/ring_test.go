@@ -21,6 +21,7 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/sys"
 	"github.com/gpuring/gpuring/internal/testing/allocs"
+	"github.com/gpuring/gpuring/internal/testing/asleep"
 	"github.com/gpuring/gpuring/internal/testing/nouring/nouringtest"
 )
 
@@ -175,6 +176,39 @@ func TestEnterSleepsItsTimeout(t *testing.T) {
 			}
 			require.GreaterOrEqual(t, full, 5, "sleeps of %v", d)
 		}
+	})
+}
+
+func TestASleepEndsAtACompletion(t *testing.T) {
+	each(t, 0, func(t *testing.T, r *Ring) {
+		w, thread, buf := eventfd(t), unix.Gettid(), make([]byte, 8)
+		for _, d := range []time.Duration{patience, -1} {
+			pending(t, r, 1, Poll(w.FD(), unix.POLLIN))
+			var waker sync.WaitGroup
+			waker.Go(func() {
+				asleep.Await(t, thread)
+				w.Wake()
+			})
+			var late atomic.Bool
+			rescue := time.AfterFunc(patience/2, func() {
+				late.Store(true)
+				_ = unix.Tgkill(unix.Getpid(), thread, unix.SIGURG)
+			})
+			for r.ready() == 0 && !late.Load() {
+				require.NoError(t, r.Enter(d, true))
+			}
+			rescue.Stop()
+			waker.Wait()
+			require.False(t, late.Load(), "the completion did not end a sleep of %v", d)
+			r.Push(2, Read(w.FD(), buf))
+			require.Equal(t, map[uint64]int32{1: unix.POLLIN, 2: 8}, collect(t, r, 2))
+		}
+	})
+}
+
+func TestARingThatIsPolledDefersNothing(t *testing.T) {
+	each(t, 0, func(t *testing.T, r *Ring) {
+		require.NotEqual(t, DeferTaskRun, r.Features()&(DeferTaskRun|NoIOWait))
 	})
 }
 

@@ -20,7 +20,7 @@ type Feature uint32
 // The features, each with the release of Linux that brought it. They are found
 // by asking the kernel, so backports count.
 const (
-	DeferTaskRun Feature = 1 << iota // 6.1: a single issuer, whose completions are all made inside Enter
+	DeferTaskRun Feature = 1 << iota // 6.1: a single issuer, whose completions are all made inside Enter; used only with NoIOWait
 	Futex                            // 6.7: FutexWait and FutexWake
 	NoIOWait                         // 6.15: a sleep in the ring need not count as iowait
 	coopTaskRun                      // 5.19: completions do not interrupt the running thread
@@ -98,6 +98,9 @@ func (r *Ring) open(o Options) error {
 }
 
 // setup creates the ring with the best flags that the kernel accepts.
+//
+// Without NoIOWait a long sleep polls the ring's descriptor, and from about Linux
+// 6.3 deferred work does not wake that poll. So the two are used only together.
 func (r *Ring) setup(o Options) (*params, error) {
 	const coop = setupSubmitAll | setupCoopTaskRun | setupTaskRunFlag
 	var errno unix.Errno
@@ -105,7 +108,7 @@ func (r *Ring) setup(o Options) (*params, error) {
 		flags uint32
 		gives Feature
 	}{
-		{coop | setupSingleIssuer | setupDeferTaskRun, coopTaskRun | DeferTaskRun},
+		{coop | setupSingleIssuer | setupDeferTaskRun, coopTaskRun | DeferTaskRun | NoIOWait},
 		{coop, coopTaskRun},
 		{0, 0},
 	} {
@@ -115,6 +118,10 @@ func (r *Ring) setup(o Options) (*params, error) {
 		p := &params{flags: try.flags}
 		var fd uintptr
 		fd, _, errno = unix.Syscall(unix.SYS_IO_URING_SETUP, 1<<bits.Len(uint(o.Entries-1)), uintptr(unsafe.Pointer(p)), 0)
+		if errno == 0 && try.gives&NoIOWait != 0 && p.features&featNoIOWait == 0 {
+			_ = unix.Close(int(fd))
+			continue
+		}
 		if errno == 0 {
 			r.fd, r.features = int(fd), try.gives
 			return p, nil

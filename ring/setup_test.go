@@ -32,7 +32,11 @@ func TestFeaturesAreWhatTheKernelServes(t *testing.T) {
 	require.Equal(t, found&DeferTaskRun != 0, <-other == unix.EEXIST)
 
 	for _, lacks := range kernels {
-		require.Equal(t, found&^lacks, open(t, Options{Without: lacks}).Features())
+		want := found &^ lacks
+		if want&NoIOWait == 0 {
+			want &^= DeferTaskRun
+		}
+		require.Equal(t, want, open(t, Options{Without: lacks}).Features())
 	}
 }
 

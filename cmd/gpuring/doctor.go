@@ -48,7 +48,7 @@ var ringFeatures = []struct {
 	bit           ring.Feature
 	name, without string
 }{
-	{ring.DeferTaskRun, "defer_task_run", "completions cost a little more; Linux 6.1 has it"},
+	{ring.DeferTaskRun, "defer_task_run", "completions cost a little more; it is used from Linux 6.15"},
 	{ring.Futex, "futex", "words shared between processes are polled; Linux 6.7 has it"},
 	{ring.NoIOWait, "no_iowait", "the ring cannot be told that its sleep is no iowait; Linux 6.15 has it"},
 }
