@@ -14,7 +14,14 @@
 //	ErrDriver         anything else; the device is still usable
 package driver
 
-import "time"
+import (
+	"errors"
+	"time"
+)
+
+// ErrReset is the cause of an ErrDeviceLost when the program has reset the
+// device. Unlike after a fault, opening it again gives a device that works.
+var ErrReset = errors.New("the device was reset, which destroyed its streams, events and memory: close it and open it again")
 
 // Handles are the vendor's own values.
 type (
@@ -99,6 +106,10 @@ type Driver interface {
 	// Adopt checks that a raw handle can be served from any thread, and returns
 	// the handle to use for it. 0 and 1 are the device's default stream.
 	Adopt(raw uintptr) (Stream, error)
+	// Check is made on the caller's own thread before an adopted stream is marked,
+	// and never blocks. It gives ErrForeignStream if the raw handle now means
+	// another stream there. With local, the calls on s work only on this thread.
+	Check(s Stream) (local bool, err error)
 	// DestroyStream returns at once, even with work pending.
 	DestroyStream(s Stream) error
 	// Uncaptured gives ErrCapturing if s is capturing, far sooner than QueryStream.

@@ -121,7 +121,13 @@ gn_result gn_stream_new(gn_device d) {
 
 // Reads only the stream's owner, which leaves a capture on it alone.
 static void check_owner(scope *c, gn_device d, gn_stream s) {
-  if (!c->api->hip) {
+  if (s == GN_STREAM_LEGACY) {
+    if (c->api->hip || !c->context || !c->switched) return;
+    gn_dev dev = d.dev;
+    if (TRY(*c, context_set, c->context) && TRY(*c, context_device, &dev) && dev == d.dev) {
+      note(c, GN_CALL_context_get, GN_FOREIGN);
+    }
+  } else if (!c->api->hip) {
     gn_context owner = 0;
     if (TRY(*c, stream_context, s, &owner) && owner != d.context) note(c, GN_CALL_stream_context, GN_FOREIGN);
   } else if (!c->api->stream_device) {

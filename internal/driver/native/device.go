@@ -43,10 +43,8 @@ func (d *device) NewStream() (driver.Stream, error) {
 }
 
 func (d *device) Adopt(raw uintptr) (driver.Stream, error) {
-	switch raw {
-	case 0, C.GN_STREAM_LEGACY:
-		return C.GN_STREAM_LEGACY, nil
-	case C.GN_STREAM_PER_THREAD:
+	raw = max(raw, C.GN_STREAM_LEGACY)
+	if raw == C.GN_STREAM_PER_THREAD {
 		return 0, errs.New(gpuring.ErrForeignStream,
 			"handle 2 is the per-thread default stream, which is another stream on every thread; pass a created stream")
 	}
@@ -59,6 +57,11 @@ func (d *device) Adopt(raw uintptr) (driver.Stream, error) {
 	default:
 		return 0, d.failure(r)
 	}
+}
+
+func (d *device) Check(s driver.Stream) (local bool, err error) {
+	_, err = d.Adopt(uintptr(s))
+	return false, err
 }
 
 func (d *device) DestroyStream(s driver.Stream) error {

@@ -42,6 +42,7 @@
   CUDA(context_release, 1, cuDevicePrimaryCtxRelease_v2, gn_status, (gn_dev)) \
   CUDA(context_get, 1, cuCtxGetCurrent, gn_status, (gn_context *)) \
   CUDA(context_set, 1, cuCtxSetCurrent, gn_status, (gn_context)) \
+  CUDA(context_device, 0, cuCtxGetDevice, gn_status, (gn_dev *)) \
   HIP(current_get, 1, hipGetDevice, gn_status, (int *)) \
   HIP(current_set, 1, hipSetDevice, gn_status, (int)) \
   BOTH(exchange_mode, 1, cuThreadExchangeStreamCaptureMode, hipThreadExchangeStreamCaptureMode, gn_status, (gn_mode *)) \

@@ -95,6 +95,9 @@ func (d *Driver) Adopt(raw uintptr) (driver.Stream, error) {
 	return max(driver.Stream(raw), defaultStream), nil
 }
 
+// Check finds nothing: a handle means the same on every thread.
+func (d *Driver) Check(driver.Stream) (local bool, err error) { return false, nil }
+
 // DestroyStream returns at once; pending work still runs.
 func (d *Driver) DestroyStream(handle driver.Stream) error {
 	return d.release("DestroyStream", func() error {

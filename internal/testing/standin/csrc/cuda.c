@@ -83,6 +83,12 @@ EXPORT int cuCtxSetCurrent(handle h) {
   return OK;
 }
 
+EXPORT int cuCtxGetDevice(int *dev) {
+  ENTER(NEED_CONTEXT);
+  *dev = (int)(current()->device - devices);
+  return OK;
+}
+
 EXPORT int cuStreamGetCtx(handle h, handle *owner) {
   ENTER(h <= 2 ? NEED_CONTEXT : NEED_INIT);
   object *s = NULL;
