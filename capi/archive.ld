@@ -1,3 +1,4 @@
-/* Joins the archive's members into one object whose constructors are adjacent,
- * so that none of the host's runs while process.c has signals blocked. */
-SECTIONS { .init_array 0 : { *(.init_array.*) *(.init_array) } }
+/* Leaves the Go runtime's constructor for start.c, as a list that ends in NULL. */
+SECTIONS {
+  .data.rel.ro.gpuring 0 : ALIGN(8) { gr_runtime_constructors = .; *(.runtime_constructors) QUAD(0) }
+}

@@ -11,31 +11,37 @@ PYTOOLS ?= $(if $(wildcard build/pyenv/bin/pytest),$(CURDIR)/build/pyenv/bin/)
 capi_abi    = $(shell sed -n 's/^.define GPURING_ABI_$(1) //p' capi/gpuring.h)
 CAPI_SONAME := libgpuring.so.$(call capi_abi,MAJOR)
 CAPI_FILE   := $(CAPI_SONAME).$(call capi_abi,MINOR)
+CAPI_PARTS   = $(LIB_OUT)/parts
 CAPI_BUILD  := CGO_ENABLED=1 $(GO) build -trimpath -buildvcs=false
 
-.PHONY: lib lib-shared lib-static install install-built wheel test-python lint-python
+.PHONY: lib lib-object lib-shared lib-static install install-built wheel test-python lint-python
 
 lib: lib-shared lib-static
 
-# Go's cache decides what is out of date. Each file is moved into place, since
-# writing over a library crashes the processes that have it loaded.
-lib-shared:
-	mkdir -p "$(LIB_OUT)/shared"
-	$(CAPI_BUILD) -buildmode=c-shared -o "$(LIB_OUT)/shared/libgpuring.so" \
-		-ldflags "-w -extldflags '-Wl,-soname,$(CAPI_SONAME) \"-Wl,--version-script=$(CURDIR)/capi/exports.map\"'" ./capi
-	cp "$(LIB_OUT)/shared/libgpuring.so" "$(LIB_OUT)/shared/new"
-	mv -f "$(LIB_OUT)/shared/new" "$(LIB_OUT)/$(CAPI_FILE)"
+# Both libraries are this one object, in which only the public symbols are global.
+# start.c gets the runtime's table of signals, and its constructor, which the loader
+# then does not run. Our own constructor has a priority, and so another section.
+# Go's cache decides what is out of date.
+lib-object:
+	mkdir -p "$(CAPI_PARTS)"
+	$(CAPI_BUILD) -buildmode=c-archive -ldflags -w -o "$(CAPI_PARTS)/parts.a" ./capi
+	$(OBJCOPY) --globalize-symbol=runtime.sigtable \
+		--rename-section .init_array=.runtime_constructors,alloc,load,data,contents "$(CAPI_PARTS)/parts.a"
+	$(LD) -r -d -T capi/archive.ld --whole-archive "$(CAPI_PARTS)/parts.a" -o "$(CAPI_PARTS)/gpuring.o"
+	$(OBJCOPY) --keep-global-symbols=capi/symbols.txt "$(CAPI_PARTS)/gpuring.o"
+
+# The file is moved into place, since writing over a library crashes the processes
+# that have it loaded. The runtime cannot be unloaded, hence nodelete.
+lib-shared: lib-object
+	$(CC) -shared $(LDFLAGS) -Wl,-soname,$(CAPI_SONAME),--version-script=capi/exports.map,-z,nodelete,-z,relro,-z,now,-z,defs \
+		"$(CAPI_PARTS)/gpuring.o" -pthread -ldl -o "$(CAPI_PARTS)/libgpuring.so"
+	mv -f "$(CAPI_PARTS)/libgpuring.so" "$(LIB_OUT)/$(CAPI_FILE)"
 	ln -sf $(CAPI_FILE) "$(LIB_OUT)/$(CAPI_SONAME)"
 	ln -sf $(CAPI_SONAME) "$(LIB_OUT)/libgpuring.so"
 
-# One object, in which only the public symbols are global.
-lib-static:
-	mkdir -p "$(LIB_OUT)/static"
-	$(CAPI_BUILD) -buildmode=c-archive -ldflags -w -o "$(LIB_OUT)/static/parts.a" ./capi
-	$(LD) -r -d -T capi/archive.ld --whole-archive "$(LIB_OUT)/static/parts.a" -o "$(LIB_OUT)/static/gpuring.o"
-	$(OBJCOPY) --keep-global-symbols=capi/symbols.txt "$(LIB_OUT)/static/gpuring.o"
+lib-static: lib-object
 	rm -f "$(LIB_OUT)/libgpuring.a"
-	$(AR) rcs "$(LIB_OUT)/libgpuring.a" "$(LIB_OUT)/static/gpuring.o"
+	$(AR) rcs "$(LIB_OUT)/libgpuring.a" "$(CAPI_PARTS)/gpuring.o"
 
 install: lib
 	$(MAKE) -f capi/capi.mk install-built

@@ -99,6 +99,14 @@ func TestInstalledLibrary(t *testing.T) {
 		run(t, build, nil, slices.Concat([]string{cc, "-std=gnu11", "testdata/client.c", "-o", client}, strict, libs, []string{"-pthread", "-ldl"})...)
 		require.Equal(t, linkage == "shared", strings.Contains(run(t, build, nil, "readelf", "-d", client), "libgpuring.so"))
 
+		host := filepath.Join(dir, linkage+"-host")
+		run(t, build, nil, slices.Concat([]string{cc, "-std=gnu11", "testdata/host.c", "-o", host}, strict, libs, []string{"-pthread", "-ldl"})...)
+		for _, name := range matches(`static void case_(\w+)`, read(t, "testdata/host.c")) {
+			t.Run(linkage+"/host/"+name, func(t *testing.T) {
+				require.Empty(t, run(t, time.Minute, nil, host, name))
+			})
+		}
+
 		for driver, library := range libraries {
 			env := []string{"GPURING_CUDA_LIBRARY=" + library, "GPURING_HIP_LIBRARY=" + dir + "/none"}
 			for _, name := range matches(`static void case_(\w+)`, read(t, "testdata/client.c")) {

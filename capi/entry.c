@@ -7,7 +7,7 @@
 #include "_cgo_export.h"
 #include "process.h"
 
-#define ENTER(call) (gr_admit() ?: (call))
+#define ENTER(call) (gr_enter() ?: gr_leave(call))
 
 uint32_t gpuring_abi_version(void) { return GPURING_ABI_MAJOR << 16 | GPURING_ABI_MINOR; }
 

@@ -8,7 +8,7 @@
 package main
 
 /*
-#cgo CFLAGS: -O2 -std=gnu11
+#cgo CFLAGS: -O2 -std=gnu11 -Wall -Wextra -Werror -Wno-unused-parameter
 #include "process.h"
 
 extern char **environ;
@@ -34,7 +34,7 @@ func main() {}
 // guard runs the body of a call, and turns its error or panic into a code and
 // the thread's message.
 func guard(body func() error) C.int {
-	err := contain(body)
+	err := withSignalRoom(body)
 	if err == nil {
 		return C.GPURING_OK
 	}
@@ -114,8 +114,14 @@ func followEnvironment() {
 
 func hookExit() { C.gr_close_at_exit() }
 
+//export grStart
+func grStart() { start() }
+
+//export grPrepareThread
+func grPrepareThread() { guard(func() error { return nil }) }
+
 //export grExit
-func grExit() { guard(closeAtExit) }
+func grExit() C.int { return guard(closeAtExit) }
 
 //export grClose
 func grClose(h C.gpuring_device) C.int { return on(h, (*device).close) }

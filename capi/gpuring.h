@@ -6,7 +6,8 @@
  * can fail with
  *   GPURING_ERR_BAD_HANDLE  a handle is 0, closed, or of another kind
  *   GPURING_ERR_INVALID     a required pointer is NULL, or a value is out of range
- *   GPURING_ERR_FORKED      the process is a fork of one that had loaded the library
+ *   GPURING_ERR_FORKED      the process is a fork of one that had made such a call
+ *   GPURING_ERR_IO          the first call found no descriptor or thread; try again
  *
  * Within one GPURING_ABI_MAJOR, functions, codes and flags are only added, and
  * structs that begin with `size` only grow at their ends.

@@ -14,27 +14,11 @@
 #include <time.h>
 #include <unistd.h>
 
-#define CHECK(holds) ((holds) ? (void)0 : fail(__LINE__, #holds))
-#define OK(call) CHECK((call) == 0)
-#define FAILS(code, call) CHECK((call) == GPURING_ERR_##code)
-#define SAYS(text) CHECK(strstr(gpuring_last_error(), text))
+#include "check.h"
+
 #define CU(name, ...) OK(((int (*)())dlsym(cuda, #name))(__VA_ARGS__))
 
-static const int64_t MS = 1000000, HOUR = 3600000000000;
-static gpuring_options options = GPURING_INIT(gpuring_options);
-static gpuring_device device;
 static void *cuda, *context, *busy;
-
-static void fail(int line, const char *text) {
-  fprintf(stderr, "client.c:%d: %s; last error: %s\n", line, text, gpuring_last_error());
-  _exit(1);
-}
-
-static int64_t now(void) {
-  struct timespec t;
-  clock_gettime(CLOCK_MONOTONIC, &t);
-  return t.tv_sec * 1000 * MS + t.tv_nsec;
-}
 
 static void start_engine(void) {
   void *module;
@@ -71,16 +55,6 @@ static gpuring_mark work(gpuring_stream s, int64_t ns) {
   gpuring_mark m;
   OK(gpuring_record(s, 0, 0, &m));
   return m;
-}
-
-static gpuring_stats stats(void) {
-  gpuring_stats s = GPURING_INIT(gpuring_stats);
-  OK(gpuring_get_stats(device, &s));
-  return s;
-}
-
-static void await_waits(uint64_t count) {
-  while (stats().pending_waits != count) usleep(200);
 }
 
 static int readable(int fd, int timeout_ms) {
@@ -383,7 +357,7 @@ static void *preempt(void *thread) {
   return NULL;
 }
 
-// Python and Rust take their signal stacks away as they end. SIGURG is how Go preempts.
+// Python and Rust take their signal stacks away as they end, and Go would handle SIGURG on one.
 static void case_altstack(void) {
   gpuring_mark m = work(new_stream(), HOUR);
   pthread_t self = pthread_self(), other;
