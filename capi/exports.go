@@ -118,7 +118,7 @@ func hookExit() { C.gr_close_at_exit() }
 func grStart() { start() }
 
 //export grPrepareThread
-func grPrepareThread() { guard(func() error { return nil }) }
+func grPrepareThread() { guard(prepareThread) }
 
 //export grExit
 func grExit() C.int { return guard(closeAtExit) }

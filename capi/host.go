@@ -4,6 +4,7 @@ package main
 
 import (
 	"log"
+	"runtime"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -15,6 +16,13 @@ func start() {
 	// are known to be free, and later their lack would abort the process.
 	time.AfterFunc(time.Hour, func() {}).Stop()
 	log.SetOutput(standardError{}) // where slog's default logger writes
+}
+
+// prepareThread runs at a thread's first call. The runtime starts no thread from one
+// that is locked, so none of ours takes on a caller's cores or priority.
+func prepareThread() error {
+	runtime.LockOSThread()
+	return nil
 }
 
 // standardError takes the warnings. Unlike os.Stderr it cannot end the process when

@@ -108,10 +108,11 @@ static int try_descriptors(void) {
 }
 
 // The runtime's threads keep this one's cores, and its mask, which blocks everything.
-static void *run_constructors(void *arguments) {
+static void *run_runtime(void *arguments) {
   if (has_loader_cpus) sched_setaffinity(0, sizeof loader_cpus, &loader_cpus);
   leave_signals_to_host();
   for (int i = 0; gr_runtime_constructors && gr_runtime_constructors[i]; i++) gr_runtime_constructors[i](1, arguments);
+  grStart();
   return NULL;
 }
 
@@ -124,13 +125,12 @@ static int start(void) {
   char **arguments = runtime_arguments();
   if (!arguments) return ENOMEM;
   pthread_t thread;
-  if ((why = pthread_create(&thread, NULL, run_constructors, arguments))) {
+  if ((why = pthread_create(&thread, NULL, run_runtime, arguments))) {
     free(arguments[2]);
     free(arguments);
     return why;
   }
   pthread_join(thread, NULL);
-  grStart();
   // Go's package syscall has raised the soft limit to one below the hard one.
   if (getrlimit(RLIMIT_NOFILE, &after) == 0 && after.rlim_max == before.rlim_max && after.rlim_cur == after.rlim_max - 1) {
     setrlimit(RLIMIT_NOFILE, &before);
