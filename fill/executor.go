@@ -74,6 +74,7 @@ func New(r *reactor.Reactor, o Options) (*Executor, error) {
 	}
 	e := &Executor{loop: l, maxTasks: cmp.Or(o.MaxTasks, 1<<18), origin: loopStats(l), done: make(chan struct{})}
 	e.sched.exec, e.sched.loop, e.sched.aware = e, l, !o.IgnoreDeadlines
+	e.sched.virtual = l.Virtual()
 	if err := l.Attach((*part)(e)); err != nil {
 		return nil, err
 	}
@@ -147,8 +148,9 @@ func (e *Executor) Run(ctx context.Context, fn func(t *Task) error) error {
 		return loop.ErrNilContext
 	case ctx.Err() != nil:
 		return errs.Interrupted(ctx.Err())
-	case e.loop.OnLoop():
-		return loop.ErrSelfWait
+	}
+	if err := e.loop.MayBlock(); err != nil {
+		return err
 	}
 	h, err := e.Go(fn)
 	if err != nil {

@@ -9,7 +9,6 @@ import (
 	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/internal/loop"
 	"github.com/gpuring/gpuring/internal/sys"
-	"github.com/gpuring/gpuring/internal/sys/gstate"
 	"github.com/gpuring/gpuring/reactor"
 )
 
@@ -41,7 +40,8 @@ const (
 type scheduler struct {
 	exec      *Executor
 	loop      *loop.Loop
-	aware     bool           // of deadlines
+	aware     bool // of deadlines
+	virtual   bool
 	carrier   *carrier       // on a virtual loop, from the first slice on
 	goroutine atomic.Uintptr // that runs the steps
 
@@ -169,8 +169,8 @@ func (s *scheduler) run(t *Task, filler bool, began int64) (now int64) {
 	}
 	s.slices++
 	s.began, s.askedAt = began, 0
-	if s.goroutine.Load() == 0 {
-		s.settleIn()
+	if s.virtual && s.carrier == nil {
+		s.carrier = newCarrier(s)
 	}
 	if s.carrier != nil {
 		s.carrier.enter(t)
@@ -192,15 +192,6 @@ func (s *scheduler) run(t *Task, filler bool, began int64) (now int64) {
 		s.requeue(t)
 	}
 	return now
-}
-
-// settleIn chooses the goroutine that enters tasks.
-func (s *scheduler) settleIn() {
-	if s.loop.Virtual() {
-		s.carrier = newCarrier(s)
-	} else {
-		s.goroutine.Store(gstate.Goroutine())
-	}
 }
 
 // requeue parks a task or makes it filler. A refused Await becomes filler too,

@@ -19,7 +19,7 @@ func (s *scheduler) enter(t *Task) {
 	returned := false
 	defer func() {
 		if s.current = nil; !returned {
-			if cause := recover(); cause != (exiting{}) {
+			if cause := recover(); cause != (loop.Exiting{}) {
 				t.crashed(cause)
 			}
 			s.end(t, t.next.result)
@@ -27,6 +27,9 @@ func (s *scheduler) enter(t *Task) {
 	}()
 	s.current = t
 	if t.step != nil {
+		if g := gstate.Goroutine(); g != s.goroutine.Load() { // a Goexit changes it
+			s.goroutine.Store(g)
+		}
 		t.next = t.step(t, t.outcome)
 	} else {
 		// A coroutine must always find the thread locked as it was when it was made,
@@ -41,10 +44,6 @@ func (s *scheduler) enter(t *Task) {
 	}
 	returned = true
 }
-
-// exiting is the panic that a coroutine adds to a Goexit. iter.Pull then hands
-// its resumer this, which can be recovered, instead of the Goexit, which cannot.
-type exiting struct{}
 
 func (t *Task) coroutine(suspend func(struct{}) bool) {
 	t.suspend = suspend
@@ -62,7 +61,7 @@ func (t *Task) coroutine(suspend func(struct{}) bool) {
 			}
 		}
 		if !returned {
-			panic(exiting{})
+			panic(loop.Exiting{})
 		}
 	}()
 	t.next = Done(t.body(t))
@@ -105,31 +104,26 @@ const (
 func newCarrier(s *scheduler) *carrier {
 	c := &carrier{sched: s, tasks: make(chan *Task), done: make(chan struct{})}
 	go func() {
-		loop.PinThread() // the thread ends with the goroutine
-		s.goroutine.Store(gstate.Goroutine())
-		c.serve()
+		gstate.Lock() // the thread ends with the goroutine
+		loop.Persist(c.serve)
 	}()
 	return c
 }
 
+// serve is called again after a step's Goexit.
 func (c *carrier) serve() {
-	busy, lender := false, 0
-	giveBack := func() {
-		c.sched.loop.Lend(lender)
-		busy = false
-		c.done <- struct{}{}
-	}
-	defer func() {
-		if busy { // a step has called Goexit, and the coroutines need this thread
-			giveBack()
-			c.serve()
-		}
-	}()
 	for t := range c.tasks {
-		busy, lender = true, c.sched.loop.Lend(unix.Gettid())
-		c.sched.enter(t)
-		giveBack()
+		c.carry(t)
 	}
+}
+
+func (c *carrier) carry(t *Task) {
+	lender := c.sched.loop.Lend(unix.Gettid())
+	defer func() {
+		c.sched.loop.Lend(lender)
+		c.done <- struct{}{}
+	}()
+	c.sched.enter(t)
 }
 
 func (c *carrier) enter(t *Task) {

@@ -123,6 +123,36 @@ func TestCrashEndsOnlyItsTask(t *testing.T) {
 	})
 }
 
+func TestGoexitInStepsGrowsNoStack(t *testing.T) {
+	if !gstate.Known() {
+		t.Skip("this release of Go has not been checked")
+	}
+	eachBackend(t, func(t *testing.T, g *rig) {
+		elder := g.start(func(t *fill.Task) error { return t.Await(g.never()) })
+		g.parked(1)
+		depths := make([]int, 10)
+		for i := range depths {
+			require.ErrorIs(t, g.result(g.steps(func(*fill.Task, error) fill.Next {
+				depths[i] = runtime.Callers(0, make([]uintptr, 1000))
+				runtime.Goexit()
+				return fill.Done(nil)
+			})), gpuring.ErrPanic)
+		}
+		require.Equal(t, depths[1], depths[9])
+
+		g.until(func() bool { // a step is still known for what it is
+			var left time.Duration
+			require.NoError(t, g.result(g.steps(func(t *fill.Task, _ error) fill.Next {
+				left = t.TimeLeft()
+				return fill.Done(nil)
+			})))
+			return left > 0
+		})
+		elder.Cancel()
+		require.ErrorIs(t, g.result(elder), gpuring.ErrCancelled)
+	})
+}
+
 func TestThreadLocks(t *testing.T) {
 	if !gstate.Known() {
 		t.Skip("this release of Go has no guard on locks")

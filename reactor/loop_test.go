@@ -5,6 +5,7 @@ import (
 	"context"
 	"log/slog"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -16,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/sys/gstate"
 	"github.com/gpuring/gpuring/internal/testing/allocs"
 	"github.com/gpuring/gpuring/reactor"
 )
@@ -172,6 +174,36 @@ func TestTheLoopOutlivesPanics(t *testing.T) {
 
 func TestTheLoopOutlivesGoexit(t *testing.T) {
 	overThreads(t, reactor.Options{}, func(_ *testing.T, s *subject) { s.accidents(runtime.Goexit, "Goexit") })
+}
+
+func TestGoexitGrowsNoStack(t *testing.T) {
+	if !gstate.Known() {
+		t.Skip("this release of Go has not been checked")
+	}
+	overThreads(t, reactor.Options{}, func(t *testing.T, s *subject) {
+		var depths, threads []int
+		for i := range 30 {
+			require.NoError(t, s.Post(func() {
+				depths, threads = append(depths, runtime.Callers(0, make([]uintptr, 1000))), append(threads, unix.Gettid())
+				[]func(){func() {}, runtime.LockOSThread, runtime.UnlockOSThread}[i%3]()
+				runtime.Goexit()
+			}))
+			s.wantCode(gpuring.ErrPanic, s.next(s.warnings))
+		}
+		require.Len(t, slices.Compact(depths[1:]), 1)
+		require.Len(t, slices.Compact(threads), 1)
+		require.NoError(t, s.onLoop(func() error { runtime.LockOSThread(); return nil })) // and so it is at Close
+	})
+}
+
+func TestTheLoopOutlivesAWarningHandlerThatExits(t *testing.T) {
+	overThreads(t, reactor.Options{OnWarning: func(error) { runtime.Goexit() }}, func(t *testing.T, s *subject) {
+		for range 3 {
+			require.NoError(t, s.Post(runtime.Goexit))
+			s.settle()
+		}
+		require.Equal(t, uint64(3), s.Stats().Panics)
+	})
 }
 
 func TestTheLoopOutlivesAWarningHandlerThatPanics(t *testing.T) {

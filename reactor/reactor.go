@@ -78,6 +78,8 @@ func reactorOn(l *loop.Loop) *Reactor { return &Reactor{loop.Hold(l), l} }
 
 // New starts a reactor. It fails with gpuring.ErrInvalid for a bad option, and
 // with gpuring.ErrBackend, the reason and the remedy if no backend can start.
+// Inside a testing/synctest bubble it fails with gpuring.ErrUnsupported: use
+// [NewVirtual] there.
 func New(o Options) (*Reactor, error) {
 	c, err := o.config()
 	if err != nil {

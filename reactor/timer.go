@@ -9,7 +9,7 @@ import (
 
 // After returns the Op that ends d from now, to the microsecond and never
 // early. It counts against MaxTimers only while it is awaited.
-func (r *Reactor) After(d time.Duration) Op { return Op(r.loop.At(sys.Add(r.loop.Now(), max(d, 0)))) }
+func (r *Reactor) After(d time.Duration) Op { return Op(r.loop.After(d)) }
 
 // At is After for a time on the reactor's clock.
 func (r *Reactor) At(t time.Time) Op { return Op(r.loop.At(sys.At(t))) }

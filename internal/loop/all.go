@@ -50,6 +50,9 @@ func waitTogether(ctx context.Context, n int, op func(int) Op) error {
 		return errZeroOp
 	}
 	home := op(0).src.Loop()
+	if err := home.checkClock(); err != nil {
+		return err
+	}
 	g := home.gathering.Swap(nil)
 	if g == nil {
 		g = new(gathering)

@@ -114,7 +114,7 @@ func (o *IO) Result() (int, error) {
 func (o *IO) Wait(ctx context.Context) (int, error) {
 	err := o.Op().Wait(ctx)
 	if ended, _ := o.latch.Poll(0); !ended {
-		if ctx == nil || o.latch.loop.OnLoop() {
+		if ctx == nil || o.latch.loop.MayBlock() != nil {
 			n, _ := o.Result()
 			return n, err
 		}

@@ -138,6 +138,26 @@ func (l *Loop) turnsHere() bool {
 	return l.inTurn.Load() && l.thread.Load() == int64(unix.Gettid())
 }
 
+// MayBlock returns why the caller cannot block until l has done something, or nil.
+func (l *Loop) MayBlock() error {
+	if l.OnLoop() {
+		return ErrSelfWait
+	}
+	return l.checkClock()
+}
+
+// ErrFakeClock refuses a real loop to a goroutine of a synctest bubble. A bubble's
+// clock begins in 2000, before the process did, which is how it is told.
+var ErrFakeClock = errs.New(gpuring.ErrUnsupported,
+	"a real reactor sleeps in the kernel, and cannot keep the time of a testing/synctest bubble: use reactor.NewVirtual")
+
+func (l *Loop) checkClock() error {
+	if l.Now() < 0 {
+		return ErrFakeClock
+	}
+	return nil
+}
+
 // Refusal returns why l accepts no callbacks, or nil.
 func (l *Loop) Refusal() error {
 	l.mu.Lock()
@@ -197,6 +217,7 @@ func (l *Loop) Run(q *List) {
 		late := *q
 		*q = List{}
 		go func() {
+			defer l.Run(&late) // what a Goexit leaves
 			for w := late.Pop(); w != nil; w = late.Pop() {
 				l.Guard(func() { w.Fn(w.err) })
 			}

@@ -86,8 +86,8 @@ func (o Op) Wait(ctx context.Context) error {
 		return err
 	}
 	l := src.Loop()
-	if l.OnLoop() {
-		return ErrSelfWait
+	if err := l.MayBlock(); err != nil {
+		return err
 	}
 	w := l.Borrow()
 	defer l.Return(w)
@@ -163,7 +163,14 @@ func (o Op) OnDoneContext(ctx context.Context, fn func(error)) error {
 func (o Op) Chan() <-chan error {
 	src, id := o.Source()
 	w := &Waiter{Ch: make(chan error, 1)}
-	if err := src.Subscribe(id, w); err != nil {
+	err := errZeroOp
+	if o.src != nil {
+		err = src.Loop().checkClock() // only its own goroutines may use a bubble's channel
+	}
+	if err == nil {
+		err = src.Subscribe(id, w)
+	}
+	if err != nil {
 		w.Ch <- err
 	}
 	return w.Ch
@@ -199,7 +206,7 @@ func WaitAny(ctx context.Context, n int, op func(int) Op) (int, error) {
 	for ; subscribed < n; subscribed++ {
 		src, id := op(subscribed).Source()
 		waiters[subscribed].Ch = ended
-		if own = ErrSelfWait; !src.Loop().OnLoop() {
+		if own = src.Loop().MayBlock(); own == nil {
 			own = src.Subscribe(id, &waiters[subscribed])
 		}
 		if own != nil {

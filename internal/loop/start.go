@@ -10,6 +10,7 @@ import (
 	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/internal/loop/poller"
 	"github.com/gpuring/gpuring/internal/sys"
+	"github.com/gpuring/gpuring/internal/sys/gstate"
 	"github.com/gpuring/gpuring/internal/typed"
 )
 
@@ -32,23 +33,14 @@ func backendNamed(text string) (string, error) {
 	return "", errs.New(gpuring.ErrInvalid, "there is no backend %q: use io-uring, epoll or naive", text)
 }
 
-// ThreadLocks is how often PinThread locks a thread: so often that a stray
-// UnlockOSThread does not release it.
-const ThreadLocks = 64
-
-// PinThread locks the caller to its thread for good. It comes before any user's
-// code, since a coroutine dies if the count differs from when it was made.
-func PinThread() {
-	for range ThreadLocks {
-		runtime.LockOSThread()
-	}
-}
-
 // New starts a loop on a thread of its own, unless the backend is naive.
 func New(c Config) (*Loop, error) {
 	asked, err := backendNamed(c.Backend)
 	if err != nil {
 		return nil, err
+	}
+	if sys.Now() < 0 {
+		return nil, ErrFakeClock
 	}
 	l := newLoop(c)
 	if asked == Naive {
@@ -61,13 +53,13 @@ func New(c Config) (*Loop, error) {
 	started := make(chan error)
 	go func() {
 		// Never unlocked: the thread ends with the loop, and its settings with it.
-		PinThread()
+		gstate.Lock()
 		sys.SetTimerSlack(1)
 		l.thread.Store(int64(unix.Gettid()))
 		err := l.open(asked)
 		started <- err
 		if err == nil {
-			l.run()
+			Persist(l.run)
 		}
 	}()
 	if err := <-started; err != nil {

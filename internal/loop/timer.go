@@ -70,7 +70,13 @@ func (t *Timer) Set(at int64) error {
 }
 
 // After is Set for a time from now.
-func (t *Timer) After(d time.Duration) error { return t.Set(sys.Add(t.loop.Now(), max(d, 0))) }
+func (t *Timer) After(d time.Duration) error {
+	now := t.loop.Now()
+	if now < 0 {
+		return ErrFakeClock
+	}
+	return t.Set(sys.Add(now, max(d, 0)))
+}
 
 // Stop reports whether it kept a pending timer from running.
 func (t *Timer) Stop() bool {
@@ -138,6 +144,15 @@ func (l *Loop) Timers() int {
 // At returns the awaitable that ends at a time on the loop's clock. It costs
 // nothing until it is awaited.
 func (l *Loop) At(ns int64) Op { return Op{(*times)(l), uint64(max(ns, 0))} }
+
+// After is At for a time from now.
+func (l *Loop) After(d time.Duration) Op {
+	now := l.Now()
+	if now < 0 {
+		return l.Failed(ErrFakeClock)
+	}
+	return l.At(sys.Add(now, max(d, 0)))
+}
 
 // times is the Source whose ids are times.
 type times Loop

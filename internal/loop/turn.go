@@ -46,13 +46,15 @@ type turnState struct {
 	nextPost   int
 	nextResult int
 
-	markedAt int64 // when the last callback ended, or the turn began
-	untimed  int   // callbacks since then, apart from the current one
-	peekAt   int64 // when a loop that does not sleep next asks the kernel
-	eagerAt  int64 // when a loop that is filling next looks at all its parts
-	stopSeen bool
-	draining bool
-	finished bool
+	markedAt  int64 // when the last callback ended, or the turn began
+	untimed   int   // callbacks since then, apart from the current one
+	peekAt    int64 // when a loop that does not sleep next asks the kernel
+	eagerAt   int64 // when a loop that is filling next looks at all its parts
+	begun     bool
+	reporting bool // a Goexit, to a handler that may make one too
+	stopSeen  bool
+	draining  bool
+	finished  bool
 }
 
 const (
@@ -65,17 +67,12 @@ const (
 	timedSingly = 8
 )
 
-// run is the life of the loop's thread.
+// run is the life of the loop's thread. It is called again after a Goexit.
 func (l *Loop) run() {
-	defer func() {
-		// A callback has called runtime.Goexit. The ring is bound to this thread,
-		// so the loop goes on from here, and the goroutine ends when it does.
-		if !l.finished {
-			l.Panics.Add(1)
-			l.Warn(errs.New(gpuring.ErrPanic, "a callback called runtime.Goexit"))
-			l.run()
-		}
-	}()
+	if l.begun {
+		l.reportGoexit()
+	}
+	l.begun = true
 	next, sleep := l.next, l.wait
 	l.inTurn.Store(true)
 	for now := sys.Now(); !l.finished; {
@@ -100,6 +97,16 @@ func (l *Loop) run() {
 			l.wait(0, false)
 		}
 	}
+}
+
+func (l *Loop) reportGoexit() {
+	l.due.Store(0) // the rest of the turn is owed, even if it is only to stop
+	if !l.reporting {
+		l.reporting = true
+		l.Panics.Add(1)
+		l.Warn(errs.New(gpuring.ErrPanic, "a callback called runtime.Goexit"))
+	}
+	l.reporting = false
 }
 
 func (l *Loop) wait(ns int64, handoff bool) {

@@ -7,8 +7,6 @@ package gstate
 import (
 	"runtime"
 	"unsafe"
-
-	"github.com/gpuring/gpuring/internal/loop"
 )
 
 func getg() unsafe.Pointer
@@ -17,8 +15,17 @@ func getg() unsafe.Pointer
 // to another once that one has ended.
 func Goroutine() uintptr { return uintptr(getg()) }
 
-// depth is the count that the threads of loops begin with, and Pin restores.
-const depth = loop.ThreadLocks
+// depth is how often Lock locks a thread, and the count that Pin restores: so
+// often that a stray UnlockOSThread does not release it.
+const depth = 64
+
+// Lock locks the caller to its thread for good. It comes before any user's code,
+// since a coroutine dies if the count differs from when it was made.
+func Lock() {
+	for range depth {
+		runtime.LockOSThread()
+	}
+}
 
 // locksAt is the offset of the count of LockOSThread calls in the runtime's
 // record of a thread, or 0 if it is not known. The count of the runtime's own

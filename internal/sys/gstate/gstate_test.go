@@ -1,6 +1,7 @@
 package gstate
 
 import (
+	"go/version"
 	"runtime"
 	"sync"
 	"testing"
@@ -14,6 +15,13 @@ func TestGoroutine(t *testing.T) {
 	wg.Go(func() { assert.NotContains(t, []uintptr{0, own}, Goroutine()) })
 	wg.Wait()
 	assert.Equal(t, own, Goroutine())
+}
+
+func TestTheSupportedReleasesAreKnown(t *testing.T) {
+	if release := version.Lang(runtime.Version()); release != "go1.26" && release != "go1.27" {
+		t.Skip(release, "has not been checked")
+	}
+	assert.True(t, Known())
 }
 
 func TestPin(t *testing.T) {
