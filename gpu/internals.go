@@ -5,6 +5,7 @@ import (
 
 	"github.com/gpuring/gpuring/internal/bridge"
 	"github.com/gpuring/gpuring/internal/driver"
+	"github.com/gpuring/gpuring/plan"
 	"github.com/gpuring/gpuring/reactor"
 )
 
@@ -25,6 +26,14 @@ func (internals) NewDevice(r *reactor.Reactor, drv driver.Driver, o Options) (*D
 
 // NewKernel returns a kernel for a function of d's driver.
 func (internals) NewKernel(d *Device, fn driver.Function) *Kernel { return &Kernel{dev: d, fn: fn} }
+
+// NewPoint returns a point that d does not keep, and that so uses none of its names.
+func (internals) NewPoint(d *Device, name string, p plan.Plan) (*Point, error) {
+	if err := checkPointName(name); err != nil {
+		return nil, err
+	}
+	return newPoint(d, name, p), nil
+}
 
 // NewEvent makes an event that d destroys when it closes, unless free has done so.
 func (internals) NewEvent(d *Device, kind driver.EventKind) (e driver.Event, free func() error, err error) {

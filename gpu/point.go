@@ -48,6 +48,13 @@ func (t *site) eventKind() driver.EventKind {
 // maxPointName bounds what the names of a device's points can hold.
 const maxPointName = 256
 
+func checkPointName(name string) error {
+	if len(name) > maxPointName {
+		return errs.New(gpuring.ErrLimit, "a point's name has %d bytes, and the most is %d", len(name), maxPointName)
+	}
+	return nil
+}
+
 func newPoint(d *Device, name string, p plan.Plan) *Point {
 	bands := p.Bands()
 	point := &Point{dev: d, name: name, sites: make([]site, len(bands))}
@@ -61,8 +68,8 @@ func newPoint(d *Device, name string, p plan.Plan) *Point {
 // device's plan. Past 4,096 names, or 256 bytes of name, it returns a point
 // whose Err is gpuring.ErrLimit.
 func (d *Device) Point(name string) *Point {
-	if len(name) > maxPointName {
-		return &Point{err: errs.New(gpuring.ErrLimit, "a point's name has %d bytes, and the most is %d", len(name), maxPointName)}
+	if err := checkPointName(name); err != nil {
+		return &Point{err: err}
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
+	"github.com/gpuring/gpuring/internal/bridge"
 	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/plan"
 )
@@ -81,6 +82,11 @@ func newEntry(name string, spec Spec) (*Entry, error) {
 	return e, nil
 }
 
+// maxPlans is the most plans that an entry holds.
+const maxPlans = 4096
+
+var core = bridge.Into((*gpu.Device)(nil))
+
 var parkNeeds = map[plan.Park]Capabilities{plan.Flag: Words, plan.Bell: Bells}
 
 // setPlan is for an entry that is not published yet.
@@ -90,9 +96,14 @@ func (e *Entry) setPlan(name string, p plan.Plan) error {
 			return fmt.Errorf("plan %q: %w", p, err)
 		}
 	}
-	point := e.dev.Point(name).WithPlan(p)
-	e.plans[name], e.points[name] = p, point
-	return point.Err()
+	point, err := core.NewPoint(e.dev, name, p)
+	if err != nil {
+		return err
+	}
+	if e.plans[name], e.points[name] = p, point; len(e.plans) > maxPlans {
+		return errs.New(gpuring.ErrLimit, "the plan of point %q is refused: entry %q has %d, which is the most", name, e.name, maxPlans)
+	}
+	return nil
 }
 
 func (e *Entry) offers(needs Capabilities) error {

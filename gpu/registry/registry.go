@@ -139,8 +139,8 @@ func (s *Snapshot) put(e *Entry, err error) error {
 //
 // A missing entry gives gpuring.ErrNoEntry. A bad name, a nil device or the zero
 // Edit gives gpuring.ErrInvalid. A plan that parks on a flag word or a bell which
-// the entry lacks gives gpuring.ErrNoCapability, and a point that the device
-// refuses gives gpuring.ErrLimit.
+// the entry lacks gives gpuring.ErrNoCapability, and more than 4,096 plans in an
+// entry, or 256 bytes in a point's name, give gpuring.ErrLimit.
 func (r *Registry) Apply(edits ...Edit) error {
 	if len(edits) == 0 {
 		return nil

@@ -201,6 +201,23 @@ func TestPastTheMostEntriesAnAddIsRefused(t *testing.T) {
 	f.apply(registry.Remove("a"), registry.Add("more", on(f.a)))
 }
 
+func TestEditsUseNoneOfADevicesPointNames(t *testing.T) {
+	f := newFleet(t, rig.Sim, rig.Config{})
+	spec := func(prefix string, plans int) registry.Spec {
+		s := registry.Spec{Device: f.a.Device, Plans: map[string]plan.Plan{}}
+		for i := range plans {
+			s.Plans[fmt.Sprint(prefix, i)] = poll
+		}
+		return s
+	}
+	require.ErrorIs(t, f.Apply(registry.Replace("a", spec("too many", 4097))), gpuring.ErrLimit)
+	require.ErrorIs(t, f.Apply(registry.Replace("a", spec("undone", 4096)), registry.Remove("z")), gpuring.ErrNoEntry)
+	f.apply(registry.Replace("a", spec("replaced", 4096)))
+	f.apply(registry.Replace("a", spec("kept", 4096)), registry.SetPlan("a", "kept0", block))
+	require.ErrorIs(t, f.Apply(registry.SetPlan("a", "one more", poll)), gpuring.ErrLimit)
+	require.NoError(t, f.a.Device.Point("decode").Err())
+}
+
 func TestNamesAreTakenAsTyped(t *testing.T) {
 	f := newFleet(t, rig.Sim, rig.Config{})
 	f.apply(registry.Add("gpu-0", on(f.a)))
