@@ -19,7 +19,7 @@ var layers = [][]string{
 	{".", "internal/bridge", "internal/errs", "internal/sys", "internal/typed"},
 	{"ring"},
 	{"timerwheel"},
-	{"plan", "internal/predict"},
+	{"plan", "internal/predict", "internal/workload"},
 	{"reactor", "internal/loop", "internal/sys/gstate", "internal/swap"},
 	{"fill"},
 	{"gpu", "internal/driver"},

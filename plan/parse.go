@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -16,6 +17,7 @@ import (
 
 const (
 	maxTextBytes = 4096
+	million      = 1_000_000
 
 	// The two limits are those of gpu-async-reactor, whose text must parse.
 	maxMicros = math.MaxUint64 / 1000
@@ -28,8 +30,16 @@ type field struct {
 	preset, least, most uint64
 }
 
+func (f field) example() string {
+	if f == cpuField {
+		return "0.05"
+	}
+	return strconv.FormatUint(cmp.Or(f.preset, 50), 10)
+}
+
 var (
 	parkFields = [len(parkNames)][]field{
+		Auto: {{"late_us", 0, 1, 1_000_000}, cpuField},
 		Flag: {{"park_us", 100, 1, 10_000}, {"backstop_us", 1000, 1, 1_000_000}},
 		Bell: {{"backstop_us", 50_000, 1, 1_000_000}},
 	}
@@ -40,6 +50,7 @@ var (
 		{"window", 8, 1, 16},
 	}
 	rowsField = field{"rows", 0, 0, maxRows}
+	cpuField  = field{"cpu", 0, million / 1000, million} // in millionths of a core
 )
 
 // Parse reads plan text of at most 4096 bytes.
@@ -180,6 +191,8 @@ func (p *parser) park(b *Band) error {
 		return err
 	}
 	switch b.Park = Park(i); b.Park {
+	case Auto:
+		b.Late, b.CPU = micros(values[0]), float64(values[1])/million
 	case Flag:
 		b.ParkFor, b.Backstop = micros(values[0]), micros(values[1])
 	case Bell:
@@ -226,9 +239,13 @@ func (p *parser) fields(part string, known []field) ([]uint64, error) {
 		case given[i]:
 			return nil, fmt.Errorf("%s is given twice", names[i])
 		case !p.skip("="):
-			return nil, fmt.Errorf(`%s needs "=" and a value, as in %[1]s=%d`, names[i], known[i].preset)
+			return nil, fmt.Errorf(`%s needs "=" and a value, as in %[1]s=%s`, names[i], known[i].example())
 		}
-		value, err := p.number(known[i])
+		read := p.number
+		if known[i] == cpuField {
+			read = p.share
+		}
+		value, err := read(known[i])
 		if err != nil {
 			return nil, err
 		}
@@ -284,6 +301,23 @@ func (p *parser) number(f field) (uint64, error) {
 		return 0, fmt.Errorf("%s: %s is out of range; write %d to %d", f.name, show(text), f.least, f.most)
 	}
 	return value, nil
+}
+
+// share reads a share of a core, as 0.05, 0,05 or 5%, and returns it in millionths.
+func (p *parser) share(f field) (uint64, error) {
+	p.skip("+")
+	text := p.take()
+	if p.peek(0) == "," && startsWithDigit(p.peek(1)) {
+		text += p.take() + p.take()
+	}
+	value, err := strconv.ParseFloat(strings.Replace(text, ",", ".", 1), 64)
+	if p.skip("%") {
+		text, value = text+"%", value/100
+	}
+	if value = math.Round(value * million); err == nil && float64(f.least) <= value && value <= float64(f.most) {
+		return uint64(value), nil
+	}
+	return 0, fmt.Errorf("%s needs a share of one core from 0.001 to 1, as in %[1]s=0.05 or %[1]s=5%%; found %s", f.name, show(text))
 }
 
 func startsWithDigit(token string) bool { return token != "" && '0' <= token[0] && token[0] <= '9' }

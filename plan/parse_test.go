@@ -43,6 +43,12 @@ var accepted = map[string]string{
 	"bell+predict": "bell:backstop_us=50000" + predict,
 	"rows>=0:poll": "poll",
 
+	"auto:late_us=50":                   "auto:late_us=50",
+	"Auto: CPU = 5 %, late-us = 50 µs":  "auto:late_us=50,cpu=0.05",
+	"auto:cpu=0,001;rows>=8:auto:cpu=1": "auto:cpu=0.001;rows>=8:auto:cpu=1",
+	"auto:cpu=.040,late_us=1_000":       "auto:late_us=1000,cpu=0.04",
+	"auto：cpu＝０．０３３３３３３":                "auto:cpu=0.033333",
+
 	"flag:backstop_us=1000000,park_us=10000": "flag:park_us=10000,backstop_us=1000000",
 
 	// The corners of what gpu-async-reactor accepts.
@@ -83,6 +89,15 @@ var refused = map[string]string{
 	"flag:park_us=1.5 ms":        "write park_us=1500",
 	"flag:park_us=1;window=2":    `separated by ","`,
 	"bell:backstop_us=1000001":   "backstop_us",
+	"auto:late_us=0":             "1 to 1000000",
+	"auto:late_us=2ms":           "write late_us=2000",
+	"auto:late=50":               "late_us, cpu",
+	"auto:cpu":                   "cpu=0.05",
+	"auto:cpu=5":                 "cpu=5%",
+	"auto:cpu=0":                 "from 0.001 to 1",
+	"auto:cpu=nan":               `found "nan"`,
+	"auto:cpu=101%":              `found "101%"`,
+	"poll:late_us=50":            "poll has no fields",
 	"auto+predict":               "auto takes no predict",
 	"block+predict":              "block takes no predict",
 	"poll+":                      "expected predict",

@@ -9,6 +9,8 @@
 // followed by up to three more bands ";rows>=<n>:<plan>" with rising edges.
 //
 //	part     field         default  range
+//	auto     late_us       none     1–1000000
+//	         cpu           none     0.001–1
 //	flag     park_us       100      1–10000
 //	         backstop_us   1000     1–1000000
 //	bell     backstop_us   50000    1–1000000
@@ -17,8 +19,9 @@
 //	         max_sleep_us  50000
 //	         window        8        1–16
 //
-// The parks auto, poll and block have no fields, and auto and block take no
-// predict. Text written for the Rust crate gpu-async-reactor means the same here.
+// The fields of auto are objectives: see Band. The parks poll and block have no
+// fields, and auto and block take no predict. Text written for the Rust crate
+// gpu-async-reactor means the same here.
 //
 // The package is pure, and any goroutine may call it.
 package plan
@@ -69,6 +72,10 @@ type Band struct {
 	ParkFor  time.Duration // the longest that Flag watches its word in one go
 	Backstop time.Duration // the time between event queries of Flag and Bell
 	Predict  Predict
+
+	// The objectives of Auto, or 0. Where both cannot hold, Late wins.
+	Late time.Duration // 99 in 100 waits see the end of their work within this
+	CPU  float64       // waiting takes at most this share of a core
 }
 
 // maxBands is the most bands that a plan can have.
@@ -102,6 +109,15 @@ func (p Plan) String() string {
 		}
 		text.WriteString(b.Park.String())
 		switch b.Park {
+		case Auto:
+			separator := ":"
+			if b.Late > 0 {
+				fmt.Fprintf(&text, ":late_us=%d", b.Late.Microseconds())
+				separator = ","
+			}
+			if b.CPU > 0 {
+				fmt.Fprintf(&text, "%scpu=%g", separator, b.CPU)
+			}
 		case Flag:
 			fmt.Fprintf(&text, ":park_us=%d,backstop_us=%d", b.ParkFor.Microseconds(), b.Backstop.Microseconds())
 		case Bell:

@@ -95,10 +95,16 @@ func (a *Alarm) Sleep(now, until int64, next func() int64, sleep func(ns int64, 
 		if until == sys.Never {
 			ns = -1
 		}
+		var cpu int64
+		if predict.WantsCPU(a.Wakeups.Load()) && !handoff && !a.alone { // else it may wake on another thread
+			cpu = sys.ThreadCPU()
+		}
 		sleep(ns, handoff || a.alone)
 		woke := sys.Now()
 		if woke >= until {
-			Lateness.Observe(ns, woke-until)
+			if Lateness.Observe(ns, woke-until); cpu > 0 {
+				Lateness.ObserveCPU(ns, sys.ThreadCPU()-cpu)
+			}
 		}
 		a.Wakeups.Add(1)
 		a.Asleep.Add(woke - now)

@@ -112,7 +112,7 @@ func TestAutoWakesSeldomInALongWait(t *testing.T) {
 	}{
 		{bell: true, late: ms, perSecond: 50},
 		{bell: true, mute: true, late: 200 * ms, perSecond: 50},
-		{late: 50 * ms, perSecond: 300},
+		{late: 11 * ms, perSecond: 600},
 	} {
 		s := newHost(t)
 		s.means.Bell, s.mute = c.bell, c.mute
@@ -124,6 +124,14 @@ func TestAutoWakesSeldomInALongWait(t *testing.T) {
 			require.Less(t, len(a.sleeps), 20*c.perSecond)
 			require.Less(t, a.spun, ms)
 		}
+	}
+}
+
+func TestAWaitOfUnknownLengthIsUnderAMillisecondLateWithNoBell(t *testing.T) {
+	for work := 100 * ms; work < 2*time.Second; work += 171*ms + 130*us {
+		s := newHost(t)
+		s.means.Bell = false
+		require.Less(t, s.wait(work).late, ms, work)
 	}
 }
 

@@ -1,30 +1,130 @@
-// Package predict runs a plan: the estimators, and one wait as a state machine.
-// It is pure. Time goes in, as nanoseconds, and the next step comes out.
+// Package predict runs a plan: what is learnt of a point, the rule that says
+// when to look next, and one wait as a state machine. docs/plans.md tells the
+// idea. The package is pure: time goes in, as nanoseconds, and steps come out.
 package predict
 
-import "slices"
+import "github.com/gpuring/gpuring/plan"
 
 const (
 	us = int64(1000)
 	ms = 1000 * us
 
-	window = 16
-	recent = 3 // so many of the newest samples are never taken for outliers
+	window     = 16          // the most samples that +predict can ask for
+	firstScale = 300 * us    // the length that is presumed where nothing is known
+	mostScale  = 60_000 * ms // keeps products within 64 bits
 )
+
+// Work is what is known of the work of one wait. Times that are not known are 0.
+type Work struct {
+	Start    int64 // its mark was made, or the work before it ended, whichever was later
+	Launched int64 // the same for its first launch
+	Returned int64 // the stream's last wait ended
+	Rested   int64 // the same for the last one that found its work pending
+	Awaited  int64 // somebody began to wait for it
+	Rows     int
+	Expect   int64 // its length, as the caller has it
+}
+
+// The end of the work may keep a steady distance from its mark, or from
+// something earlier, so each has a track. Two more are for work whose length was
+// told, or follows from its rows. They learn what is left after that length.
+const (
+	origins   = 2
+	allTracks = 2 * origins
+)
+
+// lesson is what one wait showed.
+type lesson struct {
+	origins [origins]int64
+	start   int64 // of the work, as far as that is known
+	told    int64
+	rows    int
+	pending int64 // the work was last seen pending
+	done    int64 // and first seen done; 0 if there is no lesson
+	end     int64 // the best guess between the two
+}
 
 // Estimate is what is known of the waits of one point and band. The zero value
 // knows nothing. The caller keeps two goroutines from using it at once.
 type Estimate struct {
-	samples [window]int64
-	count   int // ever added
-	misses  int // waits in a row that never saw the work pending near its end
-	guess   guess
+	// The end of a wait is in a hurry, so it leaves its lesson to the next start.
+	lesson    lesson
+	waits     int64
+	scale     int64 // the mean length
+	returned  int64
+	objective objective
+	tracks    [origins]track
+	told      *toldEstimate // nil until a length or rows are given
+
+	samples [window]int64 // of +predict
+	count   int           // ever added
 }
 
-// guess is the range in which the next length is expected.
-type guess struct {
-	low, mid, high int64
-	samples        int
+type toldEstimate struct {
+	waits  int64
+	tracks [origins]track
+	rows   rowTable
+}
+
+func (e *Estimate) learn() {
+	l := &e.lesson
+	if l.done == 0 {
+		return
+	}
+	e.waits++
+	e.scale += (min(l.end-l.origins[0], mostScale) - e.scale) / min(e.waits, scoreGain)
+	for i, origin := range l.origins {
+		e.tracks[i].learn(l.pending-origin, l.done-origin, l.done-origin, e.waits)
+	}
+	if t := e.told; l.told > 0 {
+		t.waits++
+		for i, origin := range l.origins {
+			t.tracks[i].learn(l.pending-origin-l.told, l.done-origin-l.told, l.done-origin, t.waits)
+		}
+	}
+	if l.rows > 0 {
+		e.told.rows.learn(l)
+	}
+	l.done = 0
+}
+
+// foretell fills f from the track that has done best of late, of those that have
+// an end still ahead.
+func (e *Estimate) foretell(f *forecast, l *lesson, now int64) {
+	var tracks [allTracks]*track
+	for i := range origins {
+		if e.waits > 0 {
+			tracks[origins+i] = &e.tracks[i]
+		}
+		if l.told > 0 && e.told.waits > 0 {
+			tracks[i] = &e.told.tracks[i]
+		}
+	}
+	for {
+		best := -1
+		for i, t := range tracks {
+			if t != nil && (best < 0 || t.score < tracks[best].score) {
+				best = i
+			}
+		}
+		if best < 0 {
+			break
+		}
+		origin := l.origins[best%origins]
+		size := tracks[best].last
+		if best < origins {
+			origin, size = origin+l.told, l.told
+		}
+		if tracks[best].foretell(f, origin, now, size) {
+			return
+		}
+		tracks[best] = nil
+	}
+	f.count, f.likely, f.surprise = 0, 0, certain
+	if l.told > 0 && e.told.waits == 0 { // the first length that is told is taken on trust
+		f.count, f.surprise = 1, certain/2
+		f.spans[0] = newSpan(l.origins[0]+l.told, 2*leastReach, certain/2)
+	}
 }
 
 func (e *Estimate) add(sample int64) {
@@ -41,14 +141,23 @@ func (e *Estimate) least(n int) int64 {
 	return least
 }
 
-// learn adds a sample and renews the guess.
-func (e *Estimate) learn(sample int64) {
-	e.add(sample)
-	n := min(e.count, window)
-	sorted := e.samples
-	slices.Sort(sorted[:n])
-	// One short sample is mostly a thread that was held up between its launch
-	// and its mark. It counts while it is new, and for longer if it has company.
-	low := min(sorted[min(1, n-1)], e.least(recent))
-	e.guess = guess{low: low, mid: sorted[n/2], high: sorted[n*3/4], samples: n}
+// Length returns the usual length of the work, if any wait has shown it.
+func (e *Estimate) Length(band *plan.Band) (ns int64, ok bool) {
+	if band.Predict.Window > 0 && e.count > 0 {
+		return e.least(band.Predict.Window), true
+	}
+	e.learn()
+	t := &e.tracks[0]
+	if t.count == 0 {
+		return 0, false
+	}
+	var odds [maxModes]int64
+	t.odds(&odds)
+	best := 0
+	for i := range t.count {
+		if odds[i] > odds[best] {
+			best = i
+		}
+	}
+	return max(t.modes[best].length, 0), true
 }

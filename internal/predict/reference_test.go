@@ -174,6 +174,8 @@ func TestReferenceCases(t *testing.T) {
 		{plan: "flag", work: ms, mute: true}: {Park: plan.Flag, Outcome: plan.Parked, Waited: ms, Queries: 2, Backstops: 1, Armed: true, Parks: 10},
 	} {
 		bothWays(t, c, func(t *testing.T, r plan.Report, took time.Duration) {
+			require.LessOrEqual(t, took-c.work, r.Lateness)
+			r.Lateness, r.Cause, r.CPU = 0, 0, 0 // these depend on how each of the two spins
 			require.Equal(t, want, r)
 			require.Equal(t, want.Waited, took)
 		})

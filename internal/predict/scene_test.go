@@ -38,7 +38,7 @@ type account struct {
 	queries int
 }
 
-func parsed(t *testing.T, text string) plan.Plan {
+func parsed(t testing.TB, text string) plan.Plan {
 	p, err := plan.Parse(text)
 	require.NoError(t, err)
 	return p

@@ -1,6 +1,7 @@
 package predict
 
 import (
+	"cmp"
 	"math"
 	"time"
 
@@ -29,41 +30,96 @@ type Step struct {
 // that Wake may ask for, and Pending, until a query says done: then Done.
 // Calling Wake sooner than a Step says is allowed.
 type Wait struct {
+	progress
+	forecast forecast // large, so Begin clears only its count
+}
+
+type progress struct {
 	band  *plan.Band
 	means Means
-	guess guess
+	least int64 // the prediction of +predict, or -1
 
-	began    int64 // the wait
-	start    int64 // the work
-	seenAt   int64 // the work was last seen pending
-	asleepAt int64 // the current sleep began; 0 when awake
-	wakeAt   int64 // the predicted sleep ends
-	parkEnd  int64
-	pended   bool // the work was seen pending
-	queried  bool // by the last Wake
-	woke     bool // the last Wake ended the predicted sleep
-	relaxed  bool // auto's last step did not aim to be there before the end
-	fed      bool
-	report   plan.Report
+	began     int64 // the wait
+	start     int64 // the work
+	seenAt    int64 // the work was last seen pending
+	lookedAt  int64 // the same, also by its word
+	asleepAt  int64 // the current sleep began; 0 when awake
+	wakeAt    int64 // the predicted sleep ends
+	parkEnd   int64
+	pended    bool // the work was seen pending
+	queried   bool // by the last Wake
+	woke      bool // the last Wake ended the predicted sleep
+	signalled bool // the last Wake was
+	report    plan.Report
+
+	// Of auto.
+	goal     goal
+	lesson   lesson
+	price    int64
+	scale    int64 // the usual length, as far as surprises go
+	size     int64 // the length of this wait or of the usual one, whichever is more
+	returned int64 // the wait before this one
+	hostWork int64 // between that and this work
+	due      int64 // the next look
+	cpu      int64
+	streams  int
+	cautious bool // every sleep has to be short
+	alone    bool // a late look holds up the GPU, and the thread has little else to watch
+	cold     bool // there was a deep sleep
 }
+
+// MaxExpect is the longest length that may be told.
+const MaxExpect = int64(24 * time.Hour)
 
 // backoff replaces a spin where there is no core to spare.
 const backoff = 20 * us
 
 // Begin starts a wait, at now, for work that began to run at start. It keeps band.
 func (w *Wait) Begin(now, start int64, band *plan.Band, e *Estimate, means Means) {
-	*w = Wait{}
-	w.band, w.means, w.guess = band, means, e.guess
-	w.began, w.start = now, min(start, now)
-	w.seenAt = w.start
+	w.BeginWork(now, Work{Start: start, Returned: e.returned, Rested: e.returned}, band, e, means)
+}
+
+// BeginWork is Begin for a caller that knows more of the work.
+func (w *Wait) BeginWork(now int64, work Work, band *plan.Band, e *Estimate, means Means) {
+	w.progress, w.forecast.count = progress{}, 0
+	w.band, w.means, w.least = band, means, -1
+	w.began, w.start = now, min(work.Start, now)
+	w.seenAt, w.lookedAt = w.start, min(max(cmp.Or(work.Awaited, now), w.start), now)
+	w.due, w.streams = w.lookedAt, 1
 	w.report.Park = band.Park
-	if p := &band.Predict; p.Window > 0 && e.count > 0 {
-		w.guess = guess{low: e.least(p.Window), samples: 1}
-		w.guess.mid = w.guess.low
-		w.start = now
-		if sleep := min(w.guess.low-int64(p.Margin), int64(p.MaxSleep)); sleep >= int64(p.MinSleep) && sleep > 0 {
+	if band.Park == plan.Auto || band.Park == plan.Block {
+		w.beginAuto(now, work, e)
+	} else if p := &band.Predict; p.Window > 0 && e.count > 0 {
+		w.least, w.start = e.least(p.Window), now
+		if sleep := min(w.least-int64(p.Margin), int64(p.MaxSleep)); sleep >= int64(p.MinSleep) && sleep > 0 {
 			w.wakeAt = now + sleep
 		}
+	}
+}
+
+func (w *Wait) beginAuto(now int64, work Work, e *Estimate) {
+	e.learn()
+	l := &w.lesson
+	l.start = min(cmp.Or(work.Launched, w.start), w.start)
+	l.origins = [origins]int64{w.start, min(cmp.Or(work.Launched, work.Returned, w.start), w.start)}
+	if (work.Expect > 0 || work.Rows > 0) && e.told == nil {
+		e.told = new(toldEstimate)
+	}
+	if l.told = work.Expect; l.told == 0 && work.Rows > 0 {
+		l.rows, l.told = work.Rows, e.told.rows.length(work.Rows)
+	}
+	e.foretell(&w.forecast, l, now)
+
+	w.goal = goalOf(w.band)
+	w.price, w.cautious = e.objective.price(w.goal), e.objective.cautious(w.goal)
+	w.scale, w.returned = max(e.scale, firstScale), min(cmp.Or(work.Returned, now), now)
+	if work.Rested > 0 {
+		w.hostWork = min(max(l.start-work.Rested, 0), mostHostWork)
+	}
+	if w.size = e.scale; w.forecast.count > 0 {
+		w.size = max(w.size, w.forecast.spans[w.forecast.likely].from-w.start)
+	} else if e.waits == 0 {
+		w.size = shortStep
 	}
 }
 
@@ -76,7 +132,7 @@ func (w *Wait) Wake(now int64, signalled bool) (query bool) {
 		w.asleepAt = 0
 	}
 	w.woke = slept && w.seenAt < w.wakeAt
-	w.queried = true
+	w.queried, w.signalled = true, signalled
 	if w.report.Armed && w.band.Park != plan.Auto && !signalled && !w.woke {
 		if now-w.seenAt >= int64(w.band.Backstop) {
 			w.report.Backstops++
@@ -95,12 +151,17 @@ func (w *Wait) Armed(ok bool) { w.report.Armed, w.means.Bell = ok, ok }
 
 // Pending returns the next step of a wait whose work is not known to be done.
 func (w *Wait) Pending(now int64, c Conditions) Step {
-	if w.queried {
+	if w.pended && w.due <= w.lookedAt {
+		w.cpu += min(now-w.lookedAt, leastNap) / int64(w.streams) // any more was spent on something else
+	}
+	if w.lookedAt = now; w.queried {
 		w.seenAt, w.pended = now, true
 	}
 	step := w.step(now, c)
+	w.due, w.streams = now, max(c.Streams, 1)
 	if step.At > now && !step.Watch {
-		w.asleepAt = now
+		w.asleepAt, w.due = now, step.At
+		w.cpu += wakeCost(step.At-now, c)
 	}
 	return step
 }
@@ -121,7 +182,7 @@ func (w *Wait) step(now int64, c Conditions) Step {
 	case park == plan.Bell && w.report.Armed:
 		return Step{At: w.seenAt + int64(w.band.Backstop)}
 	case park == plan.Bell:
-		return Step{At: now + napAfter(now-w.began)}
+		return Step{At: now + min(max((now-w.began)/32, 2*backoff), 10*ms)}
 	case !c.MaySpin:
 		return Step{At: now + backoff}
 	case w.report.Armed:
@@ -151,8 +212,13 @@ func (w *Wait) Done(now int64, e *Estimate) (report plan.Report, end int64) {
 	default:
 		r.Outcome = plan.Parked
 	}
+	if w.report.Armed && !w.signalled { // a backstop found it, so the word says nothing
+		w.lookedAt = w.seenAt
+	}
+	r.Lateness, r.CPU = time.Duration(max(now-w.lookedAt, 0)), time.Duration(w.cpu)
+	r.Cause = w.cause(now)
 	if w.band.Park == plan.Auto || w.band.Park == plan.Block {
-		end = w.autoSample(now, e)
+		end = w.doneAuto(now, e)
 		return *r, end
 	}
 	if w.band.Predict.Window > 0 {
@@ -161,12 +227,24 @@ func (w *Wait) Done(now int64, e *Estimate) (report plan.Report, end int64) {
 		case plan.Parked:
 			r.Sample = r.Waited
 		case plan.Late:
-			r.Sample = min(r.Waited, time.Duration(w.guess.low)) / 2
+			r.Sample = min(r.Waited, time.Duration(w.least)) / 2
 		default:
 		}
 		e.add(int64(r.Sample))
 	}
 	return *r, now
+}
+
+func (w *Wait) cause(now int64) plan.Cause {
+	switch late := now - w.lookedAt; {
+	case late <= cmp.Or(int64(w.band.Late), usualLate):
+		return plan.OnTime
+	case now-w.due > late/2:
+		return plan.LateWakeup
+	case w.report.Armed && w.signalled:
+		return plan.SlowBell
+	}
+	return plan.Surprise
 }
 
 // Blocked is the report of a wait that was one blocking call.
@@ -176,20 +254,34 @@ func Blocked(began, now int64) plan.Report {
 
 // Expected returns the span in which the work should end, or an empty one.
 func (w *Wait) Expected() (from, to int64) {
-	g := w.guess
-	if g.samples == 0 {
+	const grace = 25 * us
+	if w.least >= 0 {
+		return w.start + w.least, w.start + w.least + grace
+	}
+	f := &w.forecast
+	if f.count == 0 {
 		return math.MaxInt64, 0
 	}
-	return w.start + g.low, w.start + max(g.mid, g.high+(g.high-g.low)/2) + spinPast
+	return f.spans[f.likely].from, f.spans[f.likely].to + grace
 }
 
-// Length returns the usual length of the work, if any wait has shown it.
-func (e *Estimate) Length(band *plan.Band) (ns int64, ok bool) {
-	if e.count == 0 {
-		return 0, false
+// doneAuto leaves the wait's lesson with e, and returns its guess of the end.
+func (w *Wait) doneAuto(now int64, e *Estimate) int64 {
+	r, l := &w.report, &w.lesson
+	l.pending, l.done, l.end = min(w.seenAt, now), now, w.likelyEnd(now)
+	e.returned = now
+	r.Sample = time.Duration(l.end - w.start)
+	if !w.pended { // what is learnt is the length of work that has to be waited for
+		r.Sample = 0
+		return l.end
 	}
-	if band.Predict.Window > 0 {
-		return e.least(band.Predict.Window), true
+	late := now - l.pending
+	if r.Sampled, r.Exact = true, late <= shallow; !r.Exact {
+		r.Outcome = plan.Late
 	}
-	return e.guess.mid, true
+	e.learn()
+	e.lesson = *l
+	shocked := w.alone && e.waits >= settledAfter && min(w.due, now)-l.pending > tolerated(now-w.start)
+	e.objective.settle(w.goal, late, w.cpu*int64(w.streams), now-w.returned, shocked)
+	return l.end
 }

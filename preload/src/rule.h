@@ -20,6 +20,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#pragma GCC visibility push(hidden)
+
 enum {
     RULE_MODES = 16,
     RULE_ORIGINS = 2,
@@ -33,13 +35,19 @@ struct rule_mode {
 };
 
 struct rule_track {
-    int64_t score, surprise, last, change, count;
+    int64_t score, surprise, last, change;
+    int count;
     struct rule_mode modes[RULE_MODES];
+};
+
+struct rule_lesson {
+    int64_t origins[RULE_ORIGINS], pending, done, end;
 };
 
 // What is known of one kind of wait. All zeros is a point that knows nothing.
 // Only rule_begin and rule_done touch it, so a lock need not span the wait.
 struct rule_point {
+    struct rule_lesson lesson;
     int64_t waits, scale;
     struct rule_track tracks[RULE_ORIGINS];
 };
@@ -48,8 +56,8 @@ struct rule_point {
 // them, and what sleeping costs on this host.
 struct rule_waiter {
     int64_t late_ns, cpu_ppm;
-    int64_t caution, overdraft, returned;
-    int64_t waits, misses, worst, spent, elapsed;
+    int64_t calm, owed, thrift, returned;
+    int64_t waits, misses, reached, spent, allowed;
     int64_t overshoot[RULE_SLEEP_CLASSES], cost[2], sleeps;
 };
 
@@ -60,9 +68,9 @@ struct rule_span {
 // One wait. It needs no initialising, and holds no pointer.
 struct rule_wait {
     int64_t origins[RULE_ORIGINS];
-    int64_t began, seen, due, scale, surprise, price, host_work, cpu;
-    bool cold, cautious;
-    int count;
+    int64_t returned, seen, due, scale, size, surprise, price, host_work, cpu;
+    bool cold, cautious, alone;
+    int count, likely;
     struct rule_span spans[RULE_SPANS];
 };
 
@@ -102,7 +110,7 @@ void rule_point_inherit(struct rule_point *point, const struct rule_point *previ
 
 // Starts a wait whose work was just found pending. launched is when the first
 // launch since the thread's last wait was made, or 0 if there was none.
-void rule_begin(struct rule_wait *wait, const struct rule_waiter *waiter, const struct rule_point *point, int64_t now,
+void rule_begin(struct rule_wait *wait, const struct rule_waiter *waiter, struct rule_point *point, int64_t now,
                 int64_t launched);
 
 // Takes a look that found the work pending, and returns how long to sleep before
@@ -118,11 +126,14 @@ bool rule_wants_cpu(const struct rule_waiter *waiter);
 // thread's CPU clock moved across it, or -1 if that was not read.
 void rule_slept(struct rule_waiter *waiter, int64_t asked, int64_t took, int64_t cpu);
 
-// Ends a wait whose work was seen done at now, and learns from it.
+// Ends a wait whose work was seen done at now. It is quick: the learning is left
+// to the next rule_begin on that point.
 struct rule_result rule_done(struct rule_wait *wait, struct rule_waiter *waiter, struct rule_point *point, int64_t now);
 
 // Call it after each rule_done. It returns true, every few hundred waits, while
 // an objective is out of reach; warn of the first.
 bool rule_review(struct rule_waiter *waiter, struct rule_unmet *unmet);
+
+#pragma GCC visibility pop
 
 #endif

@@ -1,0 +1,131 @@
+package predict
+
+import (
+	"math"
+	"time"
+
+	"github.com/gpuring/gpuring/plan"
+)
+
+const (
+	million = 1_000_000
+
+	// Prices are in 4096ths. Under plain auto, a hundredth of the speed is worth a
+	// tenth of a core.
+	priceUnit  = 4096
+	plainPrice = 10 * priceUnit
+
+	// Plain auto keeps rare surprises within about this. An objective that allows
+	// more lowers the price.
+	plainLate = 300 * us
+
+	usualLate = 50 * us // with no objective, a wait that is later is given a cause
+
+	// A wait that was too late is followed by so many cautious ones, whose sleeps
+	// are all short enough. So at most one in that many is late from a long sleep.
+	cautiousWaits = 400
+	plainCautious = 200
+	cautionFades  = 8 * ms // under plain auto, a wait counts once more for each of these
+	settledAfter  = 8      // waits, before which a surprise is no reason for caution
+
+	// The price halves for each thriftSpan's worth of CPU that was overspent.
+	thriftSpan = 16 * ms
+	thriftUnit = 256
+	mostThrift = 14 * thriftUnit
+
+	// Objectives are reviewed after so many waits, or sooner after so many misses.
+	reviewWaits  = 1000
+	reviewMisses = 20
+)
+
+// goal is the objectives of a band. Each is 0 if it is not set.
+type goal struct{ late, cpu int64 } // cpu is in millionths of a core
+
+func goalOf(band *plan.Band) goal {
+	return goal{int64(band.Late), int64(math.Round(band.CPU * million))}
+}
+
+// objective is how a point is doing against its goal.
+type objective struct {
+	calm   int64 // waits since the start, up to cautiousWaits
+	owed   int64 // cautious waits
+	thrift int64 // halvings of the price, in thriftUnit
+
+	// Since the last review.
+	waits, misses  int64
+	spent, allowed int64
+	reached        int64 // tends to the 99th percentile of lateness
+}
+
+// cautious reports whether every sleep has to be short.
+func (o *objective) cautious(g goal) bool {
+	return o.owed > 0 || g.late > 0 && o.calm < cautiousWaits
+}
+
+// price returns how much CPU time is worth spending to be a nanosecond less late.
+func (o *objective) price(g goal) int64 {
+	price := int64(plainPrice)
+	if g.late > plainLate {
+		price = price * plainLate / g.late
+	}
+	price -= price * (o.thrift % thriftUnit) / (2 * thriftUnit)
+	return max(price>>(o.thrift/thriftUnit), 1)
+}
+
+// settle takes a wait that was at most so late and took so much CPU time, out of
+// elapsed. With shocked, a long sleep of plain auto hid its end.
+func (o *objective) settle(g goal, late, cpu, elapsed int64, shocked bool) {
+	o.calm = min(o.calm+1, cautiousWaits)
+	switch {
+	case g.late > 0 && late > g.late:
+		o.owed = cautiousWaits
+		o.misses++
+	case g.late > 0:
+		o.owed = max(o.owed-1, 0)
+	case shocked && g.cpu == 0:
+		o.owed = plainCautious
+	default:
+		o.owed = max(o.owed-1-elapsed/cautionFades, 0)
+	}
+	if g == (goal{}) {
+		return
+	}
+	o.waits++
+	if o.reached = max(o.reached, g.late); late > o.reached {
+		o.reached += min(late-o.reached, o.reached/4)
+	} else {
+		o.reached -= o.reached / 444
+	}
+	if g.cpu > 0 {
+		// A quarter is left for what is not counted, such as a runtime's own threads.
+		allowed := elapsed / us * g.cpu / (million / us)
+		over := (cpu - allowed*3/4) * thriftUnit / max(allowed, thriftSpan*g.cpu/million)
+		o.thrift = min(max(o.thrift+min(over, 2*thriftUnit), 0), mostThrift)
+		o.spent, o.allowed = o.spent+cpu, o.allowed+allowed
+	}
+}
+
+// Unmet is what was reached of the objectives that are out of reach. A field is 0
+// for one that holds, or is not set.
+type Unmet struct {
+	Late time.Duration // about the 99th percentile
+	CPU  float64
+}
+
+// Review is for after each Done. Every few hundred waits it reports an objective
+// that is out of reach.
+func (e *Estimate) Review(band *plan.Band) (u Unmet, unmet bool) {
+	o := &e.objective
+	if o.waits < reviewWaits && o.misses < reviewMisses {
+		return u, false
+	}
+	g := goalOf(band)
+	if o.misses*100 > o.waits {
+		u.Late = time.Duration(max(o.reached, g.late+us))
+	}
+	if o.thrift == mostThrift && o.spent > o.allowed {
+		u.CPU = float64(o.spent*1000/max(o.allowed, 1)*g.cpu/1000) / million
+	}
+	o.waits, o.misses, o.spent, o.allowed = 0, 0, 0, 0
+	return u, u != Unmet{}
+}

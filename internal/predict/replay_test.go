@@ -1,0 +1,209 @@
+package predict_test
+
+import (
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpuring/gpuring/internal/predict"
+	"github.com/gpuring/gpuring/internal/testing/allocs"
+	"github.com/gpuring/gpuring/internal/workload"
+	"github.com/gpuring/gpuring/plan"
+)
+
+func napping(t *testing.T, steps []workload.Step) outcome {
+	h := newVirtualHost(t, "auto")
+	h.naps = true
+	return h.run(steps)
+}
+
+func told(t *testing.T, tell telling, steps []workload.Step) outcome {
+	h := newVirtualHost(t, "auto")
+	h.tell = tell
+	return h.run(steps)
+}
+
+func TestEachShapeIsFastAndCheapWithNoHelp(t *testing.T) {
+	for _, shape := range workload.Shapes {
+		for seed := range uint64(3) {
+			steps := first(600, shape.Steps(seed))
+			auto, naps := told(t, telling{}, steps), napping(t, steps)
+			t.Logf("%s: %v; naps %v", shape.Name, auto, naps)
+			assert.Greater(t, auto.speed, 0.995, shape.Name)
+			assert.Less(t, auto.cores, 0.75*naps.cores, shape.Name)
+			assert.Less(t, auto.p99(), 200*us, shape.Name)
+		}
+	}
+}
+
+func TestNapsBeatAutoOnNoTrace(t *testing.T) {
+	for name, steps := range traces(t) {
+		naps := napping(t, steps)
+		for _, tell := range []telling{{}, {launches: true, points: true}} {
+			auto := told(t, tell, steps)
+			t.Logf("%s: %v; naps %v", name, auto, naps)
+			assert.Greater(t, auto.speed, max(0.99, naps.speed-0.003), name)
+			assert.Less(t, auto.cores, naps.cores+0.02, name)
+		}
+	}
+}
+
+func TestAfterAnyHistoryASteadyLengthIsLearntWithinFiftyWaits(t *testing.T) {
+	for seed := range uint64(300) {
+		random := rand.New(rand.NewPCG(seed, 3))
+		h := newVirtualHost(t, "auto")
+		h.conditions.MaySpin, h.conditions.Streams = random.IntN(2) == 0, 1<<random.IntN(4)
+		h.run(anyHistory(random))
+		h.conditions.MaySpin, h.conditions.Streams = true, 1
+		length := 20*us + time.Duration(random.Int64N(int64(20*us)<<random.IntN(11)))
+		h.run(steady(49, length))
+		o := h.run(steady(15, length))
+		require.Less(t, slices.Sorted(slices.Values(o.late))[7], 5*us+length/1000, "seed %d, %v", seed, length)
+		require.Less(t, o.cores*float64(length), float64(100*us+length/16), "seed %d, %v", seed, length)
+	}
+}
+
+// Where nothing spins, no look falls just before the end unless the rule seeks one.
+func TestWorkThatGetsShorterIsFollowedWithoutSpinning(t *testing.T) {
+	for _, c := range []predict.Conditions{{Streams: 1}, {Streams: 64, MaySpin: true}} {
+		h := newVirtualHost(t, "auto")
+		h.conditions.Streams, h.conditions.MaySpin = c.Streams, c.MaySpin
+		h.run(steady(100, 2500*us))
+		h.run(steady(49, 1500*us))
+		require.Less(t, h.run(steady(50, 1500*us)).p99(), 100*us, "%+v", c)
+	}
+}
+
+func TestARareShortStepIsSeenSoonAfterTheFirst(t *testing.T) {
+	h := newVirtualHost(t, "auto")
+	cycle := append(steady(80, 12*ms), steady(1, 500*us)...)
+	require.Less(t, slices.Max(h.run(cycle).late), 3*ms)
+	require.Less(t, slices.Max(h.run(cycle).late), 300*us)
+}
+
+func anyRows(n int) (steps []workload.Step) {
+	random := rand.New(rand.NewPCG(1, 4))
+	for range n {
+		rows := 1 + random.IntN(5000) // so few counts come twice
+		steps = append(steps, workload.Step{Length: 800*us + time.Duration(rows)*us/2, Rows: rows})
+	}
+	return steps
+}
+
+func TestRowsAndLengthsHelpAndAWrongLengthCostsLittle(t *testing.T) {
+	steps, random := anyRows(500), rand.New(rand.NewPCG(2, 4))
+	plain := told(t, telling{}, steps)
+	for name, tell := range map[string]telling{
+		"rows":            {rows: true},
+		"the length":      {length: func(s workload.Step) time.Duration { return s.Length }},
+		"a biased length": {length: func(s workload.Step) time.Duration { return s.Length + ms }},
+	} {
+		o := told(t, tell, steps)
+		assert.Greater(t, o.speed, 0.998, name)
+		assert.Less(t, o.cores, 0.6*plain.cores, name)
+	}
+
+	steps = shape(t, "draft-check", 500)
+	plain = told(t, telling{}, steps)
+	for name, length := range map[string]func(workload.Step) time.Duration{
+		"random":   func(workload.Step) time.Duration { return 1 + time.Duration(random.Int64N(int64(20*ms))) },
+		"tiny":     func(workload.Step) time.Duration { return 1 },
+		"the most": func(workload.Step) time.Duration { return time.Duration(predict.MaxExpect) },
+	} {
+		o := told(t, telling{length: length}, steps)
+		assert.Greater(t, o.speed, plain.speed-0.003, name)
+		assert.Less(t, o.cores, plain.cores+0.02, name)
+	}
+}
+
+func TestHostWorkAfterAWaitRulesOutDeepSleeps(t *testing.T) {
+	wakeups := func(before time.Duration) int {
+		o := newVirtualHost(t, "auto").run(slices.Repeat([]workload.Step{{Before: before, Length: 15 * ms}}, 100))
+		return o.reports[99].Queries
+	}
+	require.Less(t, wakeups(0), 70)
+	require.Greater(t, wakeups(800*us), 80)
+}
+
+func TestObjectivesHold(t *testing.T) {
+	for _, name := range []string{"drift", "sizes", "grow"} {
+		steps := shape(t, name, 1100)
+		for text, holds := range map[string]func(outcome) bool{
+			"auto:late_us=50":   func(o outcome) bool { return o.p99() <= 50*us && o.cores < 0.25 },
+			"auto:late_us=3000": func(o outcome) bool { return o.p99() <= 3*ms && o.cores < 0.05 },
+			"auto:cpu=0.04":     func(o outcome) bool { return o.cores <= 0.04 && o.speed > 0.95 },
+		} {
+			h := newVirtualHost(t, text)
+			o := h.run(steps)
+			assert.True(t, holds(o), "%s under %s: %v", name, text, o)
+			assert.Empty(t, h.unmet, "%s under %s", name, text)
+		}
+	}
+}
+
+func TestLatenessWinsAndWhatIsOutOfReachIsReported(t *testing.T) {
+	h := newVirtualHost(t, "auto:late_us=50,cpu=0.02")
+	o := h.run(shape(t, "sizes", 1100))
+	require.LessOrEqual(t, o.p99(), 50*us)
+	require.Len(t, h.unmet, 1)
+	require.Zero(t, h.unmet[0].Late)
+	require.InEpsilon(t, o.cores, h.unmet[0].CPU, 0.2)
+
+	h = newVirtualHost(t, "auto:late_us=50")
+	h.slowTimers, h.conditions.MaySpin = 400*us, false
+	h.run(shape(t, "sizes", 100))
+	require.NotEmpty(t, h.unmet)
+	require.InEpsilon(t, float64(410*us), float64(h.unmet[0].Late), 0.2)
+}
+
+func TestReportsBoundTheLatenessAndAddUpToTheCPU(t *testing.T) {
+	h := newVirtualHost(t, "auto")
+	began := h.now
+	o := h.run(shape(t, "drift", 500))
+	var cpu time.Duration
+	causes := map[plan.Cause]int{}
+	for i, r := range o.reports {
+		require.GreaterOrEqual(t, r.Lateness, o.late[i])
+		require.Equal(t, r.Lateness > 50*us, r.Cause != plan.OnTime)
+		cpu += r.CPU
+		causes[r.Cause]++
+	}
+	require.InEpsilon(t, o.cores, float64(cpu)/float64(h.now-began), 0.15)
+	require.Positive(t, causes[plan.Surprise])
+
+	h.slowTimers = 5 * ms
+	require.Equal(t, plan.LateWakeup, h.run(steady(1, ms)).reports[0].Cause)
+}
+
+func TestAWarmWaitAllocatesNothing(t *testing.T) {
+	band, now := parsed(t, "auto:late_us=100,cpu=0.5").Bands()[0], int64(time.Second)
+	var e predict.Estimate
+	var w predict.Wait
+	require.Zero(t, allocs.Warm(100, func() {
+		rows := int(now % 50)
+		end := now + int64(ms) + int64(rows)*int64(30*us)
+		w.BeginWork(now, predict.Work{Start: now, Rows: rows}, &band, &e, predict.Means{})
+		for w.Wake(now, false); now < end; w.Wake(now, false) {
+			now = w.Pending(now, predict.Conditions{Streams: 1, MaySpin: true}).At + 1001
+		}
+		w.Done(now, &e)
+	}))
+}
+
+// BenchmarkRule gives the time of the rule's calls, with the virtual host's own.
+func BenchmarkRule(b *testing.B) {
+	for name, steps := range map[string][]workload.Step{"steady": steady(100, 2*ms), "sizes": shape(b, "sizes", 100), "any": anyRows(100)} {
+		b.Run(name, func(b *testing.B) {
+			h, looks := newVirtualHost(b, "auto"), 0
+			for i := 0; b.Loop(); i++ {
+				r, _, _ := h.wait(steps[i%len(steps)])
+				looks += r.Queries
+			}
+			b.ReportMetric(float64(b.Elapsed())/float64(looks), "ns/look")
+		})
+	}
+}

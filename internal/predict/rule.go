@@ -1,0 +1,276 @@
+package predict
+
+import "math/bits"
+
+// The rule: sleep for as long as the expected lateness, at its price, stays under
+// the cost of waking. If no sleep is that short, spin.
+
+const (
+	leastNap = 5 * us // asking for less ends no sooner
+
+	// A sleep is bounded whatever the odds, since they may be wrong.
+	longest      = 2600 * us // before an end that is foretold
+	longestBlind = 850 * us  // where none is: such a wait is under a millisecond late
+	backstop     = 80 * ms   // a fault skips the bell, and must still be noticed within 100 ms
+
+	mostOvershoot = 200 * us // on a host that is later than this, spinning for longer is no cure
+	mostHostWork  = 1 * ms   // caches are warm again after so much work
+	coldSlowdown  = 8        // until then it takes one part in so many longer
+
+	// The price is divided by these where a late look costs less.
+	fedDiscount  = 32 // the GPU has more to do
+	manyDiscount = 4  // the grid makes looks late anyway
+
+	// A shorter step has its price raised in proportion, since there a single late
+	// timer shows in the speed.
+	shortStep = 600 * us
+	mostRaise = 16
+
+	bellLate = 400 * us // a host callback takes about this long to wake a thread
+	longWait = 16 * ms  // a bell is not worth its calls in a shorter wait
+
+	fewStreams  = 2  // up to so many streams on one thread are worth spinning for
+	someStreams = 16 // up to so many look on someGrid, and more on manyGrid
+	someGrid    = 40 * us
+	manyGrid    = 64 * us
+)
+
+// outlook is a forecast as it stands at one moment, given that the work is pending.
+type outlook struct {
+	now   int64
+	spans []span
+	any   span  // "any time"
+	left  int64 // the probability of all that
+	blind bool  // most of it is "any time"
+}
+
+func (w *Wait) outlook(now int64) outlook {
+	f := &w.forecast
+	// The longer the work has run, the longer it is likely to go on.
+	horizon := w.scale + now - w.start
+	p := max(f.surprise*w.scale/horizon, 16)
+	o := outlook{now: now, spans: f.spans[:f.count], any: span{now, now + horizon, p << 32 / horizon}, left: p}
+	for i := range o.spans {
+		if s := &o.spans[i]; s.to > now {
+			o.left += s.density * (s.to - max(s.from, now)) >> 32
+		}
+	}
+	o.blind = o.left < 2*p
+	return o
+}
+
+// late returns the probability of an end by then, and the sum over those ends of
+// their probability times their distance from then.
+func (o *outlook) late(then int64) (p, late int64) {
+	p = o.any.density * (min(then, o.any.to) - o.now) >> 32
+	late = p * (then - (o.now+min(then, o.any.to))/2)
+	for i := range o.spans {
+		s := &o.spans[i]
+		if from, to := max(s.from, o.now), min(s.to, then); from < to {
+			q := s.density * (to - from) >> 32
+			p, late = p+q, late+q*(then-(from+to)/2)
+		}
+	}
+	return p, late
+}
+
+// reach returns how far off the next look may be, up to most, for an expected
+// lateness of allowed. Lateness is convex in that, so Newton's method comes down
+// to it from above.
+func (o *outlook) reach(most, allowed int64) int64 {
+	for {
+		p, late := o.late(o.now + most)
+		if late <= allowed*o.left {
+			return most
+		}
+		step := (late - allowed*o.left) / p
+		if most -= step; step < us+most/32 {
+			return most
+		}
+	}
+}
+
+// remaining returns the mean time to the end.
+func (o *outlook) remaining() int64 {
+	sum := o.any.density * (o.any.to - o.now) >> 32 * ((o.any.to - o.now) / us)
+	for i := range o.spans {
+		if s := &o.spans[i]; s.to > o.now {
+			from := max(s.from, o.now)
+			sum += s.density * (s.to - from) >> 32 * (((from+s.to)/2 - o.now) / us)
+		}
+	}
+	return sum / o.left * us
+}
+
+func (w *Wait) auto(now int64, c Conditions) Step {
+	host, age := c.Lateness, now-w.start
+	shared := c.Streams > fewStreams
+	w.alone = !c.Fed && !shared
+	price := w.price
+	switch {
+	case c.Fed:
+		price = max(price/fedDiscount, 1)
+	case shared:
+		price = max(price/manyDiscount, 1)
+	default:
+		price = price * shortStep / min(max(w.size, age, shortStep/mostRaise), shortStep)
+	}
+	o := w.outlook(now)
+
+	most := max(longest, age/32)
+	if o.blind {
+		most = max(longestBlind, age/4096)
+	}
+	most = max(min(most, 10*ms), w.goal.late/2)
+	if w.goal.cpu > 0 {
+		most = max(most, 2*host.cost(true)*million/w.goal.cpu)
+	}
+	most = min(most, backstop)
+	limit := backstop
+	if w.cautious && w.goal.late > 0 {
+		limit = min(limit, w.goal.late-w.goal.late/8)
+		if limit > deepFrom {
+			limit -= mostOvershoot
+		}
+	} else if w.cautious && w.alone {
+		limit = min(limit, tolerated(age))
+	}
+
+	if w.means.Bell && limit >= 2*bellLate {
+		if step, ok := w.byBell(&o, host, price); ok {
+			return step
+		}
+	}
+	sleep := w.sleep(&o, c, min(most, limit), price)
+	if sleep == 0 {
+		return Step{At: now}
+	}
+	at := now + sleep
+	if shared {
+		// Looks that fall on one grid share their wake-ups. Each grid is a part of
+		// the next finer one.
+		grid := manyGrid
+		if c.Streams <= someStreams {
+			grid = someGrid
+		}
+		for grid > 8*us && grid > min(max(w.scale, age)/20, limit/2) {
+			grid /= 2
+		}
+		if limit == backstop {
+			at += grid / 2
+		}
+		at = max(at/grid, now/grid+1) * grid
+	}
+	return Step{At: at}
+}
+
+// wakeCost returns the CPU time that a sleep costs its wait. Many streams share
+// the thread's wake-ups, of which there is about one for each tick of the grid.
+func wakeCost(sleep int64, c Conditions) int64 {
+	if c.Streams <= fewStreams {
+		return c.Lateness.cost(sleep > shallow)
+	}
+	nap := c.Lateness.cost(false)
+	return min(nap, lookCost+nap*sleep/(manyGrid*int64(c.Streams)))
+}
+
+// tolerated returns how late plain auto may often be, in a wait of that age.
+func tolerated(age int64) int64 { return max(plainLate, age/128) }
+
+// sleep returns the next sleep, of about most at the longest, or 0 to spin.
+func (w *Wait) sleep(o *outlook, c Conditions, most, price int64) int64 {
+	host, shared := c.Lateness, c.Streams > fewStreams
+	// The higher the price, the rarer the overshoot that is allowed for.
+	wary := int64(1 + bits.Len64(uint64(max(price/plainPrice, 1))))
+	overshoot := func(sleep int64) int64 { return min(host.Of(sleep)*wary/2, mostOvershoot) }
+	napCost := host.cost(false)
+	allowed := napCost * priceUnit / price
+	if shared { // the thread is awake for the others, so it is never cold
+		reach := o.reach(most, allowed)
+		return max(reach-overshoot(min(reach, shallow))/2, leastNap)
+	}
+
+	full := min(shallow+overshoot(shallow), most)
+	reach := o.reach(full, allowed)
+	if reach == full && most > deepFrom {
+		if deep := w.deepSleep(o, host, most, price); deep > 0 {
+			return deep
+		}
+	}
+
+	nap := min(reach-overshoot(min(reach, shallow)), shallow)
+	if nap >= 2*napCost || !c.MaySpin || c.Fed && most > 4*napCost {
+		return max(nap, leastNap)
+	}
+	nap = max(nap, leastNap)
+	took := nap + overshoot(nap)
+	if _, late := o.late(o.now + took); took <= most && napCost+late/o.left*price/priceUnit < took {
+		return nap
+	}
+	return 0
+}
+
+// deepSleep returns a sleep that is better than naps for the same time, or 0.
+func (w *Wait) deepSleep(o *outlook, host *Lateness, most, price int64) int64 {
+	napCost := host.cost(false)
+	cost := max(host.cost(true), napCost)
+	allowed := cost * priceUnit / price
+	margin := 2 * min(host.Of(most), mostOvershoot)
+	sleep := min(o.reach(most+margin, allowed)-margin, most)
+	if sleep < deepFrom {
+		return 0
+	}
+	if !w.cold {
+		// The work after a wait is slower for a deep sleep in it, however many. How
+		// much more the wake-up itself costs tells how cold this host gets.
+		slower := cost - napCost + w.hostWork/coldSlowdown*(cost-napCost)/cost
+		left := o.remaining()
+		if saved := left/shallow*napCost - (left/sleep+1)*cost; saved <= slower*price/priceUnit {
+			return 0
+		}
+	}
+	w.cold = true
+	return sleep
+}
+
+// byBell returns the step of a wait that leaves surprises to a bell: one whose
+// end is far off, or that is so old that the bell's delay does not count.
+func (w *Wait) byBell(o *outlook, host *Lateness, price int64) (Step, bool) {
+	armed, age := w.report.Armed, o.now-w.start
+	old := tolerated(age) >= bellLate
+	if !old && (w.size-age < longest || !armed && w.size-age < longWait) {
+		return Step{}, false
+	}
+	foretold := *o
+	foretold.any.density = 0
+	if from, to := w.Expected(); old && from < to && to-from > longWait { // too vague to aim at
+		foretold.spans = nil
+	}
+	far := foretold.reach(backstop+longestBlind, host.cost(true)*priceUnit/price) - longestBlind
+	switch {
+	case far < longest || !armed && far < longWait || !old && far == backstop && o.blind:
+		return Step{}, false
+	case !armed:
+		return Step{At: o.now, Arm: true}, true
+	}
+	w.cold = true
+	return Step{At: o.now + far}, true
+}
+
+// likelyEnd returns the mean of the ends that are foretold between the last two looks.
+func (w *Wait) likelyEnd(now int64) int64 {
+	lo, f := w.seenAt, &w.forecast
+	if now-lo <= 2*leastNap {
+		return (lo + now) / 2
+	}
+	p := min(f.surprise*min(now-lo, w.scale)/(w.scale+now-w.start), certain) + 1
+	sum := p * ((now - lo) / 2 / 64)
+	for i := range f.count {
+		s := &f.spans[i]
+		if from, to := max(s.from, lo), min(s.to, now); from < to {
+			q := s.density * (to - from) >> 32
+			p, sum = p+q, sum+q*(((from+to)/2-lo)/64)
+		}
+	}
+	return lo + sum/p*64
+}
