@@ -184,6 +184,9 @@ func TestAnyCallThatMeetsAFaultPoisonsTheDevice(t *testing.T) {
 
 func TestOtherDevicesGoOnAfterAFault(t *testing.T) {
 	rig.EachInjectable(t, inEveryWay(gpu.Options{}, func(t *testing.T, c *scene) {
+		if c.Kind == rig.HIPStandIn {
+			t.Skip("a fault of HIP is the whole process's")
+		}
 		lost := c.Beside(1, gpu.Options{})
 		doomed := lost.Stream()
 		lost.Gate(doomed)

@@ -129,7 +129,7 @@ func (s *Stream) Device() *Device { return s.dev }
 func (s *Stream) ID() int { return s.id }
 
 // Handle returns the vendor's handle, for other libraries to queue work on.
-func (s *Stream) Handle() uintptr { return uintptr(s.handle) }
+func (s *Stream) Handle() uintptr { return s.dev.driver.Raw(s.handle) }
 
 // String returns the device and the ID, as in "cuda:0 stream 3".
 func (s *Stream) String() string { return fmt.Sprintf("%v stream %d", s.dev, s.id) }

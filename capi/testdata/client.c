@@ -160,7 +160,7 @@ static void case_handles(void) {
   FAILS(INVALID, gpuring_get_point(device, NULL, NULL, &point));
   FAILS(PLAN, gpuring_get_point(device, "p", "flag:colour=3", &point));
   SAYS("colour");
-  FAILS(FOREIGN_STREAM, gpuring_adopt(device, (void *)2, &other));
+  if (!cuda) FAILS(FOREIGN_STREAM, gpuring_adopt(device, (void *)2, &other));
   if (cuda) FAILS(INVALID, gpuring_sim_work(s, MS));
 
   OK(gpuring_stream_close(s));

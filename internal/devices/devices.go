@@ -3,6 +3,7 @@ package devices
 
 import (
 	"errors"
+	"slices"
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
@@ -30,13 +31,18 @@ func Native(r *reactor.Reactor, v native.Vendor, library string, ordinal int, o 
 }
 
 // Resolve reads the name of a driver as people type it, and returns "cuda",
-// "hip" or "sim". "auto" and "" are the first of those that has a device.
+// "hip" or "sim". "auto" and "" are the first of those that has a device, where a
+// vendor whose library the program has loaded comes first.
 func Resolve(name string) (string, error) {
 	switch word := typed.Word(name); word {
 	case "cuda", "hip", "sim":
 		return word, nil
 	case "", "auto":
-		for _, v := range []native.Vendor{native.CUDA, native.HIP} {
+		vendors := []native.Vendor{native.CUDA, native.HIP}
+		if native.Loaded(native.HIP) && !native.Loaded(native.CUDA) {
+			slices.Reverse(vendors)
+		}
+		for _, v := range vendors {
 			// A GPU that is there but fails must not pass for none.
 			if _, err := native.Count(v, ""); !errors.Is(err, gpuring.ErrNoDriver) && !errors.Is(err, gpuring.ErrNoDevice) {
 				return v.String(), nil
@@ -45,6 +51,18 @@ func Resolve(name string) (string, error) {
 		return "sim", nil
 	}
 	return "", errs.New(gpuring.ErrInvalid, "there is no device kind %q: use auto, cuda, hip or sim", name)
+}
+
+// Current returns the ordinal of the calling thread's device, which is the one that
+// a default stream's handle means there. It is 0 if the thread has none.
+func Current(name string) int {
+	switch name, _ = Resolve(name); name {
+	case "cuda":
+		return native.Current(native.CUDA)
+	case "hip":
+		return native.Current(native.HIP)
+	}
+	return 0
 }
 
 // Open opens a device of the driver that Resolve finds for name.

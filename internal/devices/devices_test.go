@@ -10,6 +10,7 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/internal/devices"
+	"github.com/gpuring/gpuring/internal/driver/native"
 	"github.com/gpuring/gpuring/internal/testing/rig"
 	"github.com/gpuring/gpuring/internal/testing/standin"
 	"github.com/gpuring/gpuring/reactor"
@@ -69,6 +70,22 @@ func TestAutoOpensTheFirstDriverThatHasADevice(t *testing.T) {
 	cuda.FailNext("cuInit", noDevice)
 	opens("hip:1")
 	opens("cuda:1")
+}
+
+func TestAutoPrefersTheVendorThatTheProgramHasLoaded(t *testing.T) {
+	for _, loaded := range []native.Vendor{native.CUDA, native.HIP} {
+		for kind, name := range libraryEnv {
+			install(t, kind)
+			if kind.Vendor() != loaded {
+				library, err := standin.Build(kind.Vendor())
+				require.NoError(t, err)
+				t.Setenv(name, library)
+			}
+		}
+		name, err := devices.Resolve("auto")
+		require.NoError(t, err)
+		require.Equal(t, loaded.String(), name)
+	}
 }
 
 func TestRefusedOpenHoldsNoContext(t *testing.T) {

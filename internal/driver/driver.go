@@ -9,7 +9,7 @@
 //
 //	ErrDeviceLost     the status is fatal to the context
 //	ErrCapturing      refused because of a graph capture, which is unharmed
-//	ErrForeignStream  from Adopt
+//	ErrForeignStream  a handle cannot be served, or its context is destroyed
 //	ErrUnsupported    the driver lacks the call
 //	ErrDriver         anything else; the device is still usable
 package driver
@@ -23,7 +23,7 @@ import (
 // device. Unlike after a fault, opening it again gives a device that works.
 var ErrReset = errors.New("the device was reset, which destroyed its streams, events and memory: close it and open it again")
 
-// Handles are the vendor's own values.
+// Handles are the vendor's own values, but for what the Adopt methods return.
 type (
 	Stream   uintptr
 	Event    uintptr
@@ -103,9 +103,23 @@ type Driver interface {
 
 	// NewStream makes a stream that does not synchronise with the default one.
 	NewStream() (Stream, error)
-	// Adopt checks that a raw handle can be served from any thread, and returns
-	// the handle to use for it. 0 and 1 are the device's default stream.
+	// Adopt returns the handle to use for a raw one, as the caller's thread means
+	// it. 0 and 1 are the default stream, and 2 is the thread's own, of the current
+	// context if that is on this device, and else of the primary one.
 	Adopt(raw uintptr) (Stream, error)
+	// AdoptEvent returns a stream that takes only Record and the queries. What is
+	// recorded on it is done when the program's event is. Once that has been seen,
+	// the event is left alone until the next call on the stream.
+	AdoptEvent(raw uintptr) (Stream, error)
+	// AdoptContext returns such a stream for all the work of the context that Adopt
+	// would find for 0. QueryStream may call it busy when it is not.
+	AdoptContext() (Stream, error)
+	// Disown ends an adoption, after which the owner may destroy its stream or
+	// event, and what was recorded on s may never be seen done. If end is not 0 it
+	// is recorded first, and will be. The adoption ends even if that fails.
+	Disown(s Stream, end Event) error
+	// Raw returns the vendor's handle of s, with no call to the vendor.
+	Raw(s Stream) uintptr
 	// Check is made on the caller's own thread before an adopted stream is marked,
 	// and never blocks. It gives ErrForeignStream if the raw handle now means
 	// another stream there. With local, the calls on s work only on this thread.
@@ -127,10 +141,14 @@ type Driver interface {
 	// refusal of that store is no error unless it is fatal. A capturing stream
 	// gives ErrCapturing, with nothing queued.
 	Record(s Stream, e Event, word, value uint64) error
-	// Query reports whether e is done. It may race with a Record of e.
+	// Query reports whether e is done. It may race with a Record of e. On HIP it
+	// gives ErrCapturing while another library captures e's stream.
 	Query(e Event) (done bool, err error)
 	// SyncEvent blocks until e is done.
 	SyncEvent(e Event) error
+	// After makes the later work of s wait, on the device, for e's last record. A
+	// capturing stream gives ErrCapturing, with nothing queued.
+	After(s Stream, e Event) error
 	// Elapsed is the device time between two finished timing events.
 	Elapsed(from, to Event) (time.Duration, error)
 

@@ -97,7 +97,7 @@ def test_each_kind_of_stream_finds_its_device(engine, monkeypatch):
         gpuring.synchronize(stream, device=device)
         second.call("cuStreamQuery", ctypes.c_void_p(handle))
     assert gpuring.stats(0).streams == 0
-    for stream in (raw, 2, SimpleNamespace(cuda_stream=0, device_index=1)):
+    for stream in (raw, SimpleNamespace(cuda_stream=0, device_index=1)):
         with pytest.raises(gpuring.ForeignStreamError):
             gpuring.synchronize(stream, device=0)
 

@@ -38,7 +38,13 @@ func (d *device) Ring(s driver.Stream, after driver.Event, b driver.Bell) error 
 	if !ok {
 		return errs.New(gpuring.ErrInvalid, "the bell was not made by the %v driver", d.vendor)
 	}
-	r := C.gn_ring(d.c, C.gn_stream(s), C.gn_event(after), own.c)
+	if after != 0 {
+		if err := d.After(s, after); err != nil {
+			return err
+		}
+	}
+	at, raw := d.locate(s)
+	r := C.gn_ring(at, raw, own.c)
 	runtime.KeepAlive(own)
 	return d.check(r)
 }

@@ -1,62 +1,5 @@
-// The driver calls. Each runs in a scope: the device is current and the capture
-// mode is relaxed, and both are put back before the return.
-#include "native.h"
-
-typedef struct {
-  const gn_api *api;
-  gn_result result;
-  int switched; // whether there is a context or device to put back
-  gn_context context;
-  int ordinal;
-  gn_mode mode; // to put back
-} scope;
-
-static inline int note(scope *c, int call, gn_status status) {
-  c->result.call = call;
-  c->result.status = status;
-  return status == GN_OK;
-}
-
-// Makes a vendor call, keeps its status as the scope's result, and is true on success.
-#define TRY(c, name, ...) note(&(c), GN_CALL_##name, (c).api->name ? (c).api->name(__VA_ARGS__) : GN_MISSING)
-
-static inline scope scope_of(const gn_api *api) { return (scope){.api = api, .mode = GN_MODE_RELAXED}; }
-
-// In any other mode a mere query destroys another thread's global capture.
-static inline int relax(scope *c) {
-  gn_mode mode = GN_MODE_RELAXED;
-  if (!TRY(*c, exchange_mode, &mode)) return 0;
-  c->mode = mode;
-  return 1;
-}
-
-// Must be followed by leave, even if it fails.
-static inline int enter(scope *c, gn_device d) {
-  *c = scope_of((const gn_api *)d.api);
-  if (c->api->hip) {
-    if (!TRY(*c, current_get, &c->ordinal)) return 0;
-    c->switched = c->ordinal != d.ordinal;
-    if (c->switched && !TRY(*c, current_set, d.ordinal)) return 0;
-  } else {
-    if (!TRY(*c, context_get, &c->context)) return 0;
-    c->switched = c->context != d.context;
-    if (c->switched && !TRY(*c, context_set, d.context)) return 0;
-  }
-  return relax(c);
-}
-
-// A failure to restore is not reported: the call itself has had its effect.
-static inline gn_result leave(scope *c) {
-  if (c->mode != GN_MODE_RELAXED) c->api->exchange_mode(&c->mode);
-  if (c->switched) {
-    if (c->api->hip) {
-      c->api->current_set(c->ordinal);
-    } else {
-      c->api->context_set(c->context);
-    }
-  }
-  return c->result;
-}
+// The driver calls.
+#include "scope.h"
 
 // Callers name the default stream 1 on both vendors; older HIP knows it only as 0.
 static inline gn_stream handle(const scope *c, gn_stream s) { return c->api->hip && s == GN_STREAM_LEGACY ? 0 : s; }
@@ -89,26 +32,27 @@ static void probe(const gn_api *api, gn_dev dev, gn_info *info) {
 // The primary context is the one that engines use. Its flags are theirs to set.
 gn_result gn_open(const gn_api *api, int ordinal, gn_device *d, gn_info *info) {
   scope c = scope_of(api);
-  *d = (gn_device){.api = (uintptr_t)api, .ordinal = ordinal};
+  *d = (gn_device){.api = (uintptr_t)api, .ordinal = ordinal, .primary = 1};
   relax(&c); // with no context yet, a refusal is no reason to stop
   if (TRY(c, version, &info->version) && TRY(c, device_get, &d->dev, ordinal) &&
       TRY(c, device_name, info->name, GN_TEXT - 1, d->dev)) {
     probe(api, d->dev, info);
     if (api->hip) {
       TRY(c, device_bus_id, info->bus_id, GN_TEXT - 1, ordinal);
-    } else if (TRY(c, device_uuid, &info->uuid, d->dev)) {
-      TRY(c, context_retain, &d->context, d->dev);
+    } else if (TRY(c, device_uuid, &info->uuid, d->dev) && TRY(c, context_retain, &d->context, d->dev) &&
+               api->context_id && !TRY(c, context_id, d->context, &d->context_id)) {
+      api->context_release(d->dev);
     }
   }
   return leave(&c);
 }
 
+// A context that was reset is not released: that could end the one that has taken its place.
 gn_result gn_close(gn_device d) {
   scope c = scope_of((const gn_api *)d.api);
-  if (!c.api->hip) {
-    relax(&c); // a lost context must still be released
-    TRY(c, context_release, d.dev);
-  }
+  if (c.api->hip || (!alive(&c, d) && c.result.status == GN_RESET)) return (gn_result){0};
+  relax(&c); // a lost context must still be released
+  TRY(c, context_release, d.dev);
   return leave(&c);
 }
 
@@ -116,30 +60,6 @@ gn_result gn_stream_new(gn_device d) {
   scope c;
   gn_stream s = 0;
   if (enter(&c, d) && TRY(c, stream_create, &s, GN_STREAM_NON_BLOCKING)) c.result.value = s;
-  return leave(&c);
-}
-
-// Reads only the stream's owner, which leaves a capture on it alone.
-static void check_owner(scope *c, gn_device d, gn_stream s) {
-  if (s == GN_STREAM_LEGACY) {
-    if (c->api->hip || !c->context || !c->switched) return;
-    gn_dev dev = d.dev;
-    if (TRY(*c, context_set, c->context) && TRY(*c, context_device, &dev) && dev == d.dev) {
-      note(c, GN_CALL_context_get, GN_FOREIGN);
-    }
-  } else if (!c->api->hip) {
-    gn_context owner = 0;
-    if (TRY(*c, stream_context, s, &owner) && owner != d.context) note(c, GN_CALL_stream_context, GN_FOREIGN);
-  } else if (!c->api->stream_device) {
-    note(c, GN_CALL_stream_device, GN_MISSING);
-  } else if (c->api->stream_device(s) != d.ordinal) {
-    note(c, GN_CALL_stream_device, GN_FOREIGN);
-  }
-}
-
-gn_result gn_stream_check(gn_device d, gn_stream s) {
-  scope c;
-  if (enter(&c, d)) check_owner(&c, d, s);
   return leave(&c);
 }
 
@@ -167,6 +87,12 @@ gn_result gn_stream_sync(gn_device d, gn_stream s) {
   return leave(&c);
 }
 
+gn_result gn_stream_wait(gn_device d, gn_stream s, gn_event e) {
+  scope c;
+  if (enter(&c, d) && not_capturing(&c, s)) TRY(c, stream_wait, handle(&c, s), e, 0);
+  return leave(&c);
+}
+
 // The callback's reference is kept even if queueing fails: the status may be
 // that of earlier work, and the callback may run all the same.
 static void queue_bell(scope *c, gn_stream s, gn_bell *bell) {
@@ -178,11 +104,9 @@ static void queue_bell(scope *c, gn_stream s, gn_bell *bell) {
   }
 }
 
-gn_result gn_ring(gn_device d, gn_stream s, gn_event after, gn_bell *bell) {
+gn_result gn_ring(gn_device d, gn_stream s, gn_bell *bell) {
   scope c;
-  if (enter(&c, d) && not_capturing(&c, s) && (!after || TRY(c, stream_wait, handle(&c, s), after, 0))) {
-    queue_bell(&c, handle(&c, s), bell);
-  }
+  if (enter(&c, d) && not_capturing(&c, s)) queue_bell(&c, handle(&c, s), bell);
   return leave(&c);
 }
 
@@ -209,15 +133,23 @@ gn_result gn_record(gn_device d, gn_stream s, gn_event e, gn_addr word, uint64_t
   return leave(&c);
 }
 
-gn_result gn_query(gn_device d, gn_event e) {
+gn_result gn_record_context(gn_device d, gn_event e) {
   scope c;
-  if (enter(&c, d)) TRY(c, event_query, e);
+  if (enter(&c, d)) TRY(c, context_record, d.context, e);
   return leave(&c);
 }
 
-gn_result gn_event_sync(gn_device d, gn_event e) {
+// These two keep off e while the stream guarded, if there is one, is capturing.
+
+gn_result gn_query(gn_device d, gn_event e, gn_stream guarded) {
   scope c;
-  if (enter(&c, d)) TRY(c, event_sync, e);
+  if (enter(&c, d) && (!guarded || not_capturing(&c, guarded))) TRY(c, event_query, e);
+  return leave(&c);
+}
+
+gn_result gn_event_sync(gn_device d, gn_event e, gn_stream guarded) {
+  scope c;
+  if (enter(&c, d) && (!guarded || not_capturing(&c, guarded))) TRY(c, event_sync, e);
   return leave(&c);
 }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/driver/kernels"
+	"github.com/gpuring/gpuring/internal/driver/native"
 	"github.com/gpuring/gpuring/internal/testing/allocs"
 	"github.com/gpuring/gpuring/internal/testing/child"
 )
@@ -30,6 +31,7 @@ func TestContract(t *testing.T) {
 		{"depth", testDepth}, {"bell", testBell}, {"late-bell", testLateBell}, {"elapsed", testElapsed},
 		{"memory", testMemory}, {"kernels", testKernels}, {"count", testCount}, {"graph", testGraph},
 		{"refusals", testRefusals}, {"concurrent", testConcurrent}, {"allocations", testAllocations},
+		{"after", testAfter}, {"adopted-event", testAdoptedEvent}, {"whole-context", testWholeContext},
 	} {
 		t.Run(c.name, func(t *testing.T) { each(t, drivers(), c.test) })
 	}
@@ -104,11 +106,8 @@ func testDestroy(t *testing.T, r *rig) {
 	r.launch(s, kernels.Busy, 0, r.at(outWord), 5)
 	r.record(s, e)
 	require.NoError(t, r.DestroyEvent(doomed))
-	if r.real && r.Info().Driver == "hip" {
-		r.open() // HIP may wait for a stream that it destroys
-	}
 	require.NoError(t, r.DestroyStream(s))
-	require.True(t, r.word(gateWord).Load() != 0 || !must(r.Query(e)))
+	require.False(t, must(r.Query(e)))
 	r.open()
 	require.NoError(t, r.SyncEvent(e))
 	require.Equal(t, kernels.Mix(5), r.word(outWord).Load())
@@ -126,6 +125,76 @@ func testAdopt(t *testing.T, r *rig) {
 	require.False(t, must(r.Query(e)))
 	r.open()
 	require.NoError(t, r.SyncEvent(e))
+}
+
+func testAfter(t *testing.T, r *rig) {
+	other, idle, e := r.stream(), r.stream(), r.event(driver.PlainEvent)
+	r.gate(r.s)
+	r.launch(r.s, kernels.Busy, 1e6, r.at(firstSlot), 6)
+	r.record(r.s, e)
+	require.NoError(t, r.After(other, e))
+	r.launch(other, kernels.Reduce, r.at(firstSlot), 1, 0, r.at(outWord))
+	r.record(idle, e) // changes nothing
+	require.False(t, must(r.QueryStream(other)))
+	r.open()
+	r.sync(other)
+	require.EqualValues(t, uint32(kernels.Mix(6)), r.word(outWord).Load())
+
+	require.NoError(t, r.BeginCapture(other, driver.CaptureRelaxed))
+	require.ErrorIs(t, r.After(other, e), gpuring.ErrCapturing)
+	require.NoError(t, r.DestroyGraph(must(r.EndCapture(other))))
+}
+
+func testAdoptedEvent(t *testing.T, r *rig) {
+	theirs, e, other := r.event(driver.PlainEvent), r.event(driver.BlockingEvent), r.stream()
+	require.ErrorIs(t, second(r.AdoptEvent(0)), gpuring.ErrInvalid)
+	s := must(r.AdoptEvent(uintptr(theirs)))
+	r.record(s, e)
+	require.True(t, must(r.QueryStream(s)) && must(r.Query(e)), "never recorded")
+
+	r.gate(r.s)
+	r.record(r.s, theirs)
+	r.record(s, e)
+	r.launch(r.s, kernels.Gate, r.at(markWord), uint64(patience))
+	require.NoError(t, r.After(other, e))
+	require.False(t, must(r.QueryStream(s)) || must(r.Query(e)) || must(r.QueryStream(other)))
+	r.record(r.s, theirs) // the pending record follows
+	r.open()
+	r.sync(other)
+	require.False(t, must(r.Query(e)))
+	r.word(markWord).Store(1)
+	require.NoError(t, errors.Join(r.SyncEvent(e), r.Disown(s, 0)))
+
+	r.word(gateWord).Store(0)
+	r.gate(r.s)
+	r.record(r.s, e)
+	require.False(t, must(r.Query(e)), "it is an ordinary event again")
+}
+
+func testWholeContext(t *testing.T, r *rig) {
+	s, err := r.AdoptContext()
+	if !r.sim && r.vendor == native.HIP {
+		require.ErrorIs(t, err, gpuring.ErrUnsupported)
+		return
+	}
+	require.NoError(t, err)
+	e := r.event(driver.BlockingEvent)
+	for i, side := range []driver.Stream{r.stream(), must(r.Adopt(0))} {
+		r.word(gateWord).Store(0)
+		r.word(markWord).Store(0)
+		r.gate(side)
+		r.launch(side, kernels.Busy, 1e6, r.at(outWord), uint64(i+1))
+		r.record(s, e)
+		r.launch(side, kernels.Gate, r.at(markWord), uint64(patience)) // is not covered
+		require.False(t, must(r.Query(e)) || must(r.QueryStream(s)))
+		r.open()
+		require.NoError(t, r.SyncEvent(e))
+		require.Equal(t, kernels.Mix(uint64(i+1)), r.word(outWord).Load())
+		require.False(t, must(r.QueryStream(side)))
+		r.word(markWord).Store(1)
+		r.sync(side)
+	}
+	require.NoError(t, r.Disown(s, 0))
 }
 
 func testWord(t *testing.T, r *rig) {
@@ -345,7 +414,9 @@ func testAllocations(t *testing.T, r *rig) {
 	g := must(r.EndCapture(r.s))
 	r.later(func() error { return r.DestroyGraph(g) })
 
+	adopted := must(r.Adopt(0))
 	for name, call := range map[string]func() error{
+		"Check":       func() error { return second(r.Check(adopted)) },
 		"Record":      func() error { return r.Record(r.s, e, r.at(markWord), 1) },
 		"Query":       func() error { return second(r.Query(e)) },
 		"Launch":      func() error { return r.Launch(r.s, l) },

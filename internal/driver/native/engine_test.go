@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"runtime"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -93,7 +94,7 @@ func TestThreadIsLeftAsFound(t *testing.T) {
 	})
 }
 
-func TestAdoptServesOnlyItsOwnContext(t *testing.T) {
+func TestEnginesStreamIsServed(t *testing.T) {
 	each(t, libraries(), func(t *testing.T, r *rig) {
 		engine, thread := r.engine()
 		var own uintptr
@@ -104,13 +105,7 @@ func TestAdoptServesOnlyItsOwnContext(t *testing.T) {
 		require.NoError(t, r.SyncEvent(e))
 		require.Equal(t, kernels.Mix(8), r.word(outWord).Load())
 
-		thread.Do(func() {
-			require.NoError(t, engine.DestroyStream(own))
-			defer elsewhere(t, r, engine)()
-			foreign := must(engine.NewStream())
-			require.ErrorIs(t, second(r.Adopt(foreign)), gpuring.ErrForeignStream)
-			require.NoError(t, engine.DestroyStream(foreign))
-		})
+		thread.Do(func() { require.NoError(t, engine.DestroyStream(own)) })
 	})
 }
 
@@ -195,4 +190,33 @@ func TestCloseReleasesTheContextUnlessItLeaks(t *testing.T) {
 			require.Equal(t, contexts, control.Live().Contexts)
 		})
 	}
+}
+
+// The calls that were seen not to block are those that a wait can rely on.
+func TestQueriesAnswerBesideAFree(t *testing.T) {
+	each(t, cudaOnly(libraries()), func(t *testing.T, r *rig) {
+		engine, thread := r.engine()
+		_, caller := r.engine()
+		var raw uintptr
+		thread.Do(func() { raw = must(engine.NewStream()) })
+		r.later(func() error { return r.DestroyStream(driver.Stream(raw)) })
+		e, memory, freed := r.event(driver.PlainEvent), must(r.Alloc(1<<20)), make(chan error, 1)
+		r.gate(r.s)
+		r.record(r.s, e)
+		go func() { freed <- r.Free(memory) }()
+		if r.real {
+			time.Sleep(50 * time.Millisecond) // its driver does not tell
+		} else {
+			r.eventually("the free waits", func() bool { return r.control.Holding() == 1 })
+		}
+		caller.Do(func() {
+			for _, s := range []driver.Stream{must(r.Adopt(raw)), must(r.Adopt(0)), must(r.AdoptEvent(uintptr(e))), must(r.AdoptContext())} {
+				must(r.Check(s))
+				must(r.QueryStream(s))
+			}
+		})
+		require.False(t, must(r.Query(e)), "a call waited for the gate to run out")
+		r.open()
+		require.NoError(t, <-freed)
+	})
 }

@@ -1,6 +1,9 @@
 // Loads a vendor's library and answers questions from the tables in symbols.h.
+#define _GNU_SOURCE
 #include <dlfcn.h>
+#include <link.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "native.h"
 
@@ -27,6 +30,75 @@ void *gn_dlopen(const char *path, char *why, size_t why_size) {
     const char *message = dlerror();
     snprintf(why, why_size, "%s", message ? message : path);
   }
+  return handle;
+}
+
+static void *loaded(const char *path) {
+  void *handle = dlopen(path, RTLD_LAZY | RTLD_LOCAL | RTLD_NOLOAD);
+  dlerror();
+  return handle;
+}
+
+int gn_is_loaded(const char *path) {
+  void *handle = loaded(path);
+  if (handle) dlclose(handle);
+  return handle != NULL;
+}
+
+static int read_loads(struct dl_phdr_info *object, size_t size, void *loads) {
+  (void)size;
+  *(unsigned long long *)loads = object->dlpi_adds;
+  return 1;
+}
+
+// How many libraries the process has ever loaded.
+unsigned long long gn_loads(void) {
+  unsigned long long loads = 0;
+  dl_iterate_phdr(read_loads, &loads);
+  return loads;
+}
+
+typedef struct {
+  char *text;
+  size_t room, used;
+} path_list;
+
+static int add_path(struct dl_phdr_info *object, size_t size, void *data) {
+  path_list *list = data;
+  size = strlen(object->dlpi_name) + 1;
+  if (list->used + size <= list->room) memcpy(list->text + list->used, object->dlpi_name, size);
+  list->used += size;
+  return 0;
+}
+
+// Lists the loaded libraries, each ended by NUL, and returns the room that takes.
+size_t gn_loaded_paths(char *paths, size_t room) {
+  path_list list = {paths, room, 0};
+  dl_iterate_phdr(add_path, &list);
+  return list.used;
+}
+
+// Whether the library itself has the symbol, and not one that it depends on.
+static int defines(void *handle, const char *symbol) {
+  void *address = dlsym(handle, symbol), *library = NULL, *definer = NULL;
+  Dl_info info;
+  return address && dlinfo(handle, RTLD_DI_LINKMAP, &library) == 0 &&
+         dladdr1(address, &info, &definer, RTLD_DL_LINKMAP) && definer == library;
+}
+
+// Returns a loaded library if it is the vendor's. One that merely stands in front
+// of that has few of its calls, or else replaces dlsym to be found.
+void *gn_open_if_driver(const char *path, int hip) {
+  void *handle = loaded(path);
+  int whole = handle != NULL;
+  for (int call = 0; whole && call < GN_CALLS; call++) {
+    if (rows[call].needed && rows[call].symbol[hip]) whole = defines(handle, rows[call].symbol[hip]);
+  }
+  if (handle && (!whole || defines(handle, "dlsym"))) {
+    dlclose(handle);
+    handle = NULL;
+  }
+  dlerror();
   return handle;
 }
 

@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/gpuring/gpuring"
@@ -23,62 +24,50 @@ import (
 type library struct {
 	vendor Vendor
 	api    *C.gn_api
+	path   string
+	theirs bool // the program had loaded it before we came to it
+
+	named  atomic.Bool // gpuring was told of it by name
+	opened atomic.Bool // gpuring has opened a device on it
+	used   atomic.Bool // it is theirs, and on CUDA had a context before that
+
+	counting sync.Once
+	count    C.int
 }
 
-type libraryKey struct {
-	vendor Vendor
-	handle unsafe.Pointer
-}
-
-// tables keeps a library that is opened again and again to one table.
-var (
-	tablesMu sync.Mutex
-	tables   = map[libraryKey]*C.gn_api{}
-)
-
-// load returns the first of paths that is usable, or the reason for each.
-func load(v Vendor, paths []string) (library, error) {
+// load returns the first of paths that is usable, or the reason for each. With
+// none named, a copy that the program has loaded comes first.
+func load(v Vendor, named string) (*library, error) {
+	paths := []string{named}
+	if named == "" {
+		if lib := programsCopy(v); lib != nil {
+			return lib, nil
+		}
+		paths = vendors[v].sonames
+	}
 	var reasons []string
 	for _, path := range paths {
-		handle, why := dlopen(path)
-		if handle == nil {
+		lib, why := loadPath(v, path)
+		if lib == nil {
 			reasons = append(reasons, why)
 			continue
 		}
-		lib := library{v, bind(v, handle)}
+		if named != "" {
+			lib.named.Store(true)
+		}
 		call := C.gn_first_missing(lib.api)
 		if call < 0 {
 			return lib, nil
 		}
 		reasons = append(reasons, fmt.Sprintf("%s has no %s, so it is too old or another library", path, lib.callName(call)))
 	}
-	return library{}, errs.New(gpuring.ErrNoDriver, "cannot load the %v driver: %s (install it, or set %s to its path)",
+	return nil, errs.New(gpuring.ErrNoDriver, "cannot load the %v driver: %s (install it, or set %s to its path)",
 		v, strings.Join(reasons, "; "), vendors[v].libraryEnv)
 }
 
-func dlopen(path string) (handle unsafe.Pointer, why string) {
-	cpath := C.CString(path)
-	defer C.free(unsafe.Pointer(cpath))
-	message := make([]C.char, len(path)+1024)
-	handle = C.gn_dlopen(cpath, &message[0], C.size_t(len(message)))
-	return handle, C.GoString(&message[0])
-}
-
-func bind(v Vendor, handle unsafe.Pointer) *C.gn_api {
-	tablesMu.Lock()
-	defer tablesMu.Unlock()
-	key := libraryKey{v, handle}
-	if tables[key] == nil {
-		api := (*C.gn_api)(C.malloc(C.sizeof_gn_api))
-		C.gn_bind(api, handle, C.int(v))
-		tables[key] = api
-	}
-	return tables[key]
-}
-
 // start loads and initialises the driver, and counts its devices.
-func start(v Vendor, paths []string) (library, int, error) {
-	lib, err := load(v, paths)
+func start(v Vendor, named string) (*library, int, error) {
+	lib, err := load(v, named)
 	if err != nil {
 		return lib, 0, err
 	}
@@ -94,18 +83,40 @@ func start(v Vendor, paths []string) (library, int, error) {
 	}
 }
 
-func count(v Vendor, paths []string) (int, error) {
-	_, n, err := start(v, paths)
+func count(v Vendor, named string) (int, error) {
+	_, n, err := start(v, named)
 	return n, err
 }
 
-func open(v Vendor, paths []string, ordinal int) (driver.Driver, error) {
-	lib, n, err := start(v, paths)
+func current(v Vendor, named string) int {
+	lib, n, err := start(v, named)
+	if err != nil {
+		return 0
+	}
+	return max(int(C.gn_current(lib.api, C.int(n)).value)-1, 0)
+}
+
+func loadedByProgram(v Vendor, named string) bool {
+	if named == "" {
+		return programsCopy(v) != nil
+	}
+	if !isLoaded(named) {
+		return false
+	}
+	lib, err := load(v, named)
+	return err == nil && lib.theirs
+}
+
+func open(v Vendor, named string, ordinal int) (driver.Driver, error) {
+	lib, n, err := start(v, named)
 	if err != nil {
 		return nil, err
 	}
 	if ordinal < 0 || ordinal >= n {
 		return nil, errs.New(gpuring.ErrNoDevice, "there is no %v device %d: the driver has %d, numbered from 0", v, ordinal, n)
+	}
+	if !lib.opened.Load() && (v == HIP || C.gn_has_context(lib.api, C.int(n)) != 0) {
+		lib.used.Store(lib.theirs)
 	}
 	var (
 		dev  C.gn_device
@@ -114,7 +125,12 @@ func open(v Vendor, paths []string, ordinal int) (driver.Driver, error) {
 	if err := lib.check(C.gn_open(lib.api, C.int(ordinal), &dev, &info)); err != nil {
 		return nil, err
 	}
-	return &device{library: lib, c: dev, info: describe(v, ordinal, &info), images: map[driver.Module]unsafe.Pointer{}}, nil
+	lib.opened.Store(true)
+	d := &device{library: lib, c: dev, info: describe(v, ordinal, &info), images: map[driver.Module]unsafe.Pointer{}}
+	if v == HIP {
+		d.hip.init(int(info.version))
+	}
+	return d, nil
 }
 
 func describe(v Vendor, ordinal int, c *C.gn_info) driver.Info {

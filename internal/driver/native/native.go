@@ -44,44 +44,58 @@ func (v Vendor) String() string {
 
 // Open opens a device. Any goroutine may call it, and several libraries may be
 // open at once. An empty library means the one that GPURING_CUDA_LIBRARY or
-// GPURING_HIP_LIBRARY names, or else the vendor's sonames.
+// GPURING_HIP_LIBRARY names, or else the one that the program has loaded, or else
+// the vendor's sonames.
 //
 // It fails with ErrNoDriver if the library cannot be loaded or started, as in a
 // build without cgo, and with ErrNoDevice if there is no such ordinal.
 func Open(v Vendor, library string, ordinal int) (driver.Driver, error) {
-	paths, err := v.candidates(library)
+	named, err := v.named(library)
 	if err != nil {
 		return nil, err
 	}
-	return open(v, paths, ordinal)
+	return open(v, named, ordinal)
 }
 
 // Count returns the number of devices without making a context. It finds the
 // library and fails as Open does, so no device at all is ErrNoDevice.
 func Count(v Vendor, library string) (int, error) {
-	paths, err := v.candidates(library)
+	named, err := v.named(library)
 	if err != nil {
 		return 0, err
 	}
-	return count(v, paths)
+	return count(v, named)
 }
 
-// candidates lists the libraries to try. One that was named has no fallback,
-// which would hide a mistyped path.
-func (v Vendor) candidates(library string) ([]string, error) {
+// Current returns the ordinal of the calling thread's device in the usual library,
+// or 0 if it has none. It makes no context.
+func Current(v Vendor) int {
+	named, err := v.named("")
+	if err != nil {
+		return 0
+	}
+	return current(v, named)
+}
+
+// Loaded reports whether the program has itself loaded the vendor's usual library.
+func Loaded(v Vendor) bool {
+	named, err := v.named("")
+	return err == nil && loadedByProgram(v, named)
+}
+
+// named returns the library that the caller or the environment names, or "". Such
+// a one has no fallback, which would hide a mistyped path.
+func (v Vendor) named(library string) (string, error) {
 	if !v.valid() {
-		return nil, errs.New(gpuring.ErrInvalid, "unknown %v", v)
+		return "", errs.New(gpuring.ErrInvalid, "unknown %v", v)
 	}
 	if library = unquote(library); library == "" {
 		library = unquote(os.Getenv(vendors[v].libraryEnv))
 	}
-	if library == "" {
-		return vendors[v].sonames, nil
-	}
 	if strings.ContainsRune(library, 0) {
-		return nil, errs.New(gpuring.ErrInvalid, "library path %q contains a NUL byte", library)
+		return "", errs.New(gpuring.ErrInvalid, "library path %q contains a NUL byte", library)
 	}
-	return []string{library}, nil
+	return library, nil
 }
 
 // unquote drops the blanks and the quotes that env files leave round a value.

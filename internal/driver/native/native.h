@@ -27,7 +27,10 @@ enum { GN_SYMBOLS(GN_ROW, GN_ROW, GN_ROW) GN_CALLS };
 enum {
   GN_MISSING = -1,   // the library lacks the symbol
   GN_CAPTURING = -2, // the stream is capturing, so nothing was called
-  GN_FOREIGN = -3,   // the stream is another context's or device's
+  GN_FOREIGN = -3,   // the stream is of another device, or of a context that cannot be served
+  GN_MOVED = -4,     // the handle means another stream here than it did when adopted
+  GN_RESET = -5,     // the primary context was destroyed, so nothing was called
+  GN_GONE = -6,      // the same for another context
 };
 
 enum { GN_MAX_ARGS = 32, GN_TEXT = 256 };
@@ -42,19 +45,23 @@ typedef struct {
 #undef GN_ONE
 #undef GN_TWO
 
-// Passed by value and free of pointer types, so that cgo checks nothing and
-// there is nothing to free under a call that never returns.
+// Where a call is made. It is passed by value and free of pointer types, so that
+// cgo checks nothing and there is nothing to free under a call that never returns.
 typedef struct {
   uintptr_t api; // a gn_api, which lives for ever
   gn_context context;
+  unsigned long long context_id; // handles are used again, and these are not
+  uint64_t thread;               // the only one that may make the call, or 0
   gn_dev dev;
   int ordinal;
+  int primary;
 } gn_device;
 
 typedef struct {
   uint64_t value; // what the call made, if anything
   gn_status status;
-  int call; // the GN_CALL_ that gave status
+  short call; // the GN_CALL_ that gave status
+  short lost; // HIP fails every call now, so status is fatal whatever it is
 } gn_result;
 
 typedef struct {
@@ -79,6 +86,10 @@ typedef struct {
 
 // library.c
 void *gn_dlopen(const char *path, char *why, size_t why_size);
+int gn_is_loaded(const char *path);
+unsigned long long gn_loads(void);
+size_t gn_loaded_paths(char *paths, size_t room);
+void *gn_open_if_driver(const char *path, int hip);
 void gn_bind(gn_api *api, void *handle, int hip);
 int gn_first_missing(const gn_api *api);
 const char *gn_call_name(int hip, int call);
@@ -93,24 +104,32 @@ void gn_bell_release(gn_bell *bell);
 void gn_bell_ring(void *bell);
 void gn_bell_callback(gn_stream s, gn_status status, void *bell);
 
+// contexts.c
+gn_result gn_current(const gn_api *api, int devices);
+int gn_has_context(const gn_api *api, int devices);
+gn_result gn_alive(gn_device d);
+gn_result gn_locate(gn_device home, gn_stream s, gn_device *at);
+gn_result gn_locate_again(gn_device home, gn_stream s, gn_device at);
+
 // calls.c
 gn_result gn_count(const gn_api *api);
 gn_result gn_open(const gn_api *api, int ordinal, gn_device *d, gn_info *info);
 gn_result gn_close(gn_device d);
 
 gn_result gn_stream_new(gn_device d);
-gn_result gn_stream_check(gn_device d, gn_stream s);
 gn_result gn_stream_destroy(gn_device d, gn_stream s);
 gn_result gn_stream_uncaptured(gn_device d, gn_stream s);
 gn_result gn_stream_query(gn_device d, gn_stream s);
 gn_result gn_stream_sync(gn_device d, gn_stream s);
-gn_result gn_ring(gn_device d, gn_stream s, gn_event after, gn_bell *bell);
+gn_result gn_stream_wait(gn_device d, gn_stream s, gn_event e);
+gn_result gn_ring(gn_device d, gn_stream s, gn_bell *bell);
 
 gn_result gn_event_new(gn_device d, unsigned flags);
 gn_result gn_event_destroy(gn_device d, gn_event e);
 gn_result gn_record(gn_device d, gn_stream s, gn_event e, gn_addr word, uint64_t value);
-gn_result gn_query(gn_device d, gn_event e);
-gn_result gn_event_sync(gn_device d, gn_event e);
+gn_result gn_record_context(gn_device d, gn_event e);
+gn_result gn_query(gn_device d, gn_event e, gn_stream guarded);
+gn_result gn_event_sync(gn_device d, gn_event e, gn_stream guarded);
 gn_result gn_elapsed(gn_device d, gn_event from, gn_event to, float *ms);
 
 gn_result gn_host_alloc(gn_device d, size_t bytes, void **mem);

@@ -8,9 +8,13 @@ import (
 	"github.com/gpuring/gpuring/internal/errs"
 )
 
-func open(v Vendor, _ []string, _ int) (driver.Driver, error) { return nil, needsCgo(v) }
+func open(v Vendor, _ string, _ int) (driver.Driver, error) { return nil, needsCgo(v) }
 
-func count(v Vendor, _ []string) (int, error) { return 0, needsCgo(v) }
+func count(v Vendor, _ string) (int, error) { return 0, needsCgo(v) }
+
+func current(Vendor, string) int { return 0 }
+
+func loadedByProgram(Vendor, string) bool { return false }
 
 // needsCgo also matches ErrUnsupported: no installation can help this build.
 func needsCgo(v Vendor) error {

@@ -70,6 +70,7 @@ type rig struct {
 	library string
 	control *standin.Controller // of a stand-in
 	lost    bool
+	leaves  bool // an engine has made things that stay
 
 	s         driver.Stream
 	mem       []byte
@@ -130,7 +131,7 @@ func (r *rig) close() {
 	if sim, ok := r.Driver.(*simdriver.Driver); ok && !r.lost {
 		streams, events, allocations, graphs, modules := sim.Live()
 		require.Zero(r.t, [...]int{streams, events, allocations, graphs, modules})
-	} else if r.control != nil && !r.lost {
+	} else if r.control != nil && !r.lost && !r.leaves {
 		require.Zero(r.t, r.control.Live())
 	}
 }

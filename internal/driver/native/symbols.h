@@ -43,6 +43,9 @@
   CUDA(context_get, 1, cuCtxGetCurrent, gn_status, (gn_context *)) \
   CUDA(context_set, 1, cuCtxSetCurrent, gn_status, (gn_context)) \
   CUDA(context_device, 0, cuCtxGetDevice, gn_status, (gn_dev *)) \
+  CUDA(context_id, 0, cuCtxGetId, gn_status, (gn_context, unsigned long long *)) \
+  CUDA(context_state, 0, cuDevicePrimaryCtxGetState, gn_status, (gn_dev, unsigned *, int *)) \
+  CUDA(context_record, 0, cuCtxRecordEvent, gn_status, (gn_context, gn_event)) \
   HIP(current_get, 1, hipGetDevice, gn_status, (int *)) \
   HIP(current_set, 1, hipSetDevice, gn_status, (int)) \
   BOTH(exchange_mode, 1, cuThreadExchangeStreamCaptureMode, hipThreadExchangeStreamCaptureMode, gn_status, (gn_mode *)) \
@@ -95,6 +98,7 @@
   CUDA(GN_STUB_LIBRARY, 34, CUDA_ERROR_STUB_LIBRARY) \
   BOTH(GN_NO_DEVICE, 100, CUDA_ERROR_NO_DEVICE, hipErrorNoDevice) \
   BOTH(GN_INVALID_DEVICE, 101, CUDA_ERROR_INVALID_DEVICE, hipErrorInvalidDevice) \
+  CUDA(GN_INVALID_CONTEXT, 201, CUDA_ERROR_INVALID_CONTEXT) \
   BOTH(GN_NOT_READY, 600, CUDA_ERROR_NOT_READY, hipErrorNotReady) \
   BOTH(GN_NOT_SUPPORTED, 801, CUDA_ERROR_NOT_SUPPORTED, hipErrorNotSupported) \
   BOTH(GN_CAPTURE_UNSUPPORTED, 900, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, hipErrorStreamCaptureUnsupported) \

@@ -68,14 +68,16 @@ func (d *device) Copy(s driver.Stream, dst, src uint64, bytes int) error {
 	if bytes < 0 {
 		return badSize("copy", bytes)
 	}
-	return d.check(C.gn_copy(d.c, C.gn_stream(s), C.gn_addr(dst), C.gn_addr(src), C.size_t(bytes)))
+	at, raw := d.locate(s)
+	return d.check(C.gn_copy(at, raw, C.gn_addr(dst), C.gn_addr(src), C.size_t(bytes)))
 }
 
 func (d *device) Fill(s driver.Stream, dst uint64, value byte, bytes int) error {
 	if bytes < 0 {
 		return badSize("fill", bytes)
 	}
-	return d.check(C.gn_fill(d.c, C.gn_stream(s), C.gn_addr(dst), C.uchar(value), C.size_t(bytes)))
+	at, raw := d.locate(s)
+	return d.check(C.gn_fill(at, raw, C.gn_addr(dst), C.uchar(value), C.size_t(bytes)))
 }
 
 // LoadModule hands the driver a copy that ends in NUL, as PTX must. The copy
@@ -146,24 +148,31 @@ func (d *device) Launch(s driver.Stream, l *driver.Launch) error {
 		shared_bytes: C.uint(l.SharedBytes),
 		num_args:     C.int(l.NumArgs),
 	}
-	return d.check(C.gn_launch(d.c, C.gn_stream(s), shape, (*C.uint64_t)(&l.Args[0])))
+	at, raw := d.locate(s)
+	return d.check(C.gn_launch(at, raw, shape, (*C.uint64_t)(&l.Args[0])))
 }
 
 func (d *device) BeginCapture(s driver.Stream, mode driver.CaptureMode) error {
 	switch mode {
 	case C.GN_MODE_GLOBAL, C.GN_MODE_THREAD_LOCAL, C.GN_MODE_RELAXED:
-		return d.check(C.gn_capture_begin(d.c, C.gn_stream(s), C.gn_mode(mode)))
+		if st := d.streams.find(s); st != nil && d.hip.checksCapture {
+			return d.beginHIPCapture(st, C.gn_mode(mode))
+		}
+		at, raw := d.locate(s)
+		return d.check(C.gn_capture_begin(at, raw, C.gn_mode(mode)))
 	}
 	return errs.New(gpuring.ErrInvalid, "unknown capture mode %d", mode)
 }
 
 func (d *device) EndCapture(s driver.Stream) (driver.Graph, error) {
-	r := C.gn_capture_end(d.c, C.gn_stream(s))
+	at, raw := d.locate(s)
+	r := C.gn_capture_end(at, raw)
 	return driver.Graph(r.value), d.check(r)
 }
 
 func (d *device) LaunchGraph(s driver.Stream, g driver.Graph) error {
-	return d.check(C.gn_graph_launch(d.c, C.gn_stream(s), C.gn_exec(g)))
+	at, raw := d.locate(s)
+	return d.check(C.gn_graph_launch(at, raw, C.gn_exec(g)))
 }
 
 func (d *device) DestroyGraph(g driver.Graph) error {

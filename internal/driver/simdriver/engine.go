@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/sys"
 )
 
@@ -53,7 +54,12 @@ type waiter struct {
 	wake   chan struct{}
 }
 
+// subject is what a stream that takes only records stands for: an event, or
+// without one the whole device.
+type subject struct{ event driver.Event }
+
 type stream struct {
+	subject   atomic.Pointer[subject]
 	handle    atomic.Uintptr // 0 once destroyed
 	queued    atomic.Uint64  // operations ever queued; the slot's next owner counts on
 	retired   atomic.Uint64  // and finished

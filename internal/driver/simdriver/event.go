@@ -8,7 +8,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
+	"github.com/gpuring/gpuring/internal/errs"
 )
 
 // event is a position in a stream: its slot, and above that the number of
@@ -16,7 +18,8 @@ import (
 // of them finish at once. The zero position is always done.
 type event struct {
 	position atomic.Uint64
-	kind     atomic.Int32 // 1 + its driver.EventKind, or 0 if it is not live
+	kind     atomic.Int32  // 1 + its driver.EventKind, or 0 if it is not live
+	follows  atomic.Uint32 // the handle of an adopted event whose position counts instead, or 0
 }
 
 func (e *event) is(kind driver.EventKind) bool { return e.kind.Load() == int32(kind)+1 }
@@ -24,6 +27,9 @@ func (e *event) is(kind driver.EventKind) bool { return e.kind.Load() == int32(k
 func (s *stream) position(count uint64) uint64 { return count<<slotBits | uint64(s.index) }
 
 func (d *Driver) locate(e *event) (s *stream, count uint64) {
+	if followed := e.follows.Load(); followed != 0 {
+		e = d.events.at(uintptr(followed - 1))
+	}
 	position := e.position.Load()
 	return d.streams.at(uintptr(position & slotMask)), position >> slotBits
 }
@@ -65,6 +71,7 @@ func (d *Driver) DestroyEvent(handle driver.Event) error {
 		}
 		e.kind.Store(0)
 		e.position.Store(0)
+		e.follows.Store(0)
 		delete(d.stamps, e)
 		d.oldEvents = append(d.oldEvents, uint32(handle-1))
 		d.liveEvents--
@@ -85,6 +92,14 @@ func (d *Driver) Record(handle driver.Stream, eventHandle driver.Event, word, va
 	if s.capturing.Load() {
 		return capturing("Record")
 	}
+	if of := s.subject.Load(); of != nil && of.event != 0 {
+		e.follows.Store(uint32(of.event))
+		return nil
+	} else if of != nil {
+		if err := d.followAll(s); err != nil {
+			return err
+		}
+	}
 	if e.is(driver.TimingEvent) {
 		d.mu.Lock()
 		position := s.position(s.queued.Load() + 1)
@@ -95,6 +110,9 @@ func (d *Driver) Record(handle driver.Stream, eventHandle driver.Event, word, va
 	} else if position := s.position(s.queued.Load()); e.position.Load() != position {
 		e.position.Store(position)
 	}
+	if e.follows.Load() != 0 {
+		e.follows.Store(0)
+	}
 	if word == 0 {
 		return nil
 	}
@@ -103,6 +121,43 @@ func (d *Driver) Record(handle driver.Stream, eventHandle driver.Event, word, va
 		d.enqueue(s, op{kind: opWord, a: word, b: value, c: delay})
 		d.unlock()
 	}
+	return nil
+}
+
+// followAll makes s wait for the work of every other stream.
+func (d *Driver) followAll(s *stream) error {
+	d.mu.Lock()
+	defer d.unlock()
+	for other := range d.streams.all {
+		if other.capturing.Load() {
+			return errs.New(gpuring.ErrCapturing, "Record: a stream of the device is capturing a graph")
+		}
+	}
+	for other := range d.streams.all {
+		if count := other.queued.Load(); other != s && other.retired.Load() < count {
+			d.enqueue(s, op{kind: opWait, a: count, ref: other})
+		}
+	}
+	return nil
+}
+
+// After makes a stream wait for an event. A capturing stream gives ErrCapturing.
+func (d *Driver) After(handle driver.Stream, eventHandle driver.Event) error {
+	s, err := d.submitTo("After", handle)
+	if err != nil {
+		return err
+	}
+	e, err := d.event("After", eventHandle)
+	if err != nil {
+		return err
+	}
+	d.mu.Lock()
+	defer d.unlock()
+	if s.capturing.Load() {
+		return capturing("After")
+	}
+	other, count := d.locate(e)
+	d.enqueue(s, op{kind: opWait, a: count, ref: other})
 	return nil
 }
 

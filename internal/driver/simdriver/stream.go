@@ -66,18 +66,24 @@ func (d *Driver) NewStream() (driver.Stream, error) {
 	if err := d.enter("NewStream"); err != nil {
 		return 0, err
 	}
+	return d.openStream("NewStream", nil)
+}
+
+func (d *Driver) openStream(call string, of *subject) (driver.Stream, error) {
 	d.mu.Lock()
 	defer d.unlock()
 	s := d.reuseStream()
 	if s == nil {
 		if d.streams.len > slotMask {
-			return 0, refuse("NewStream", outOfMemory, "the device has %d streams", slotMask)
+			return 0, refuse(call, outOfMemory, "the device has %d streams", slotMask)
 		}
 		s = d.addStream()
 	}
 	s.uses++
 	s.handle.Store(d.serial<<(2*slotBits) | s.uses&slotMask<<slotBits | uintptr(s.index))
-	d.liveStreams++
+	if s.subject.Store(of); of == nil {
+		d.liveStreams++
+	}
 	return driver.Stream(s.handle.Load()), nil
 }
 
@@ -94,6 +100,42 @@ func (d *Driver) Adopt(raw uintptr) (driver.Stream, error) {
 	}
 	return max(driver.Stream(raw), defaultStream), nil
 }
+
+// AdoptEvent accepts this device's own events.
+func (d *Driver) AdoptEvent(raw uintptr) (driver.Stream, error) {
+	if err := d.enter("AdoptEvent"); err != nil {
+		return 0, err
+	}
+	if _, err := d.event("AdoptEvent", driver.Event(raw)); err != nil {
+		return 0, errs.New(gpuring.ErrInvalid, "%#x is no event of simulated device %d", raw, d.ordinal)
+	}
+	return d.openStream("AdoptEvent", &subject{event: driver.Event(raw)})
+}
+
+// AdoptContext returns a stream whose records wait for all the others.
+func (d *Driver) AdoptContext() (driver.Stream, error) {
+	if err := d.enter("AdoptContext"); err != nil {
+		return 0, err
+	}
+	return d.openStream("AdoptContext", &subject{})
+}
+
+// Disown ends an adoption.
+func (d *Driver) Disown(handle driver.Stream, end driver.Event) (err error) {
+	if end != 0 {
+		err = d.Record(handle, end, 0, 0)
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if s := d.lookup(handle); s != nil && s.subject.Swap(nil) != nil {
+		s.handle.Store(0)
+		d.oldStreams = append(d.oldStreams, s)
+	}
+	return err
+}
+
+// Raw returns the handle itself.
+func (d *Driver) Raw(handle driver.Stream) uintptr { return uintptr(handle) }
 
 // Check finds nothing: a handle means the same on every thread.
 func (d *Driver) Check(driver.Stream) (local bool, err error) { return false, nil }
@@ -195,6 +237,13 @@ func (d *Driver) QueryStream(handle driver.Stream) (bool, error) {
 	s, err := d.inspect("QueryStream", handle)
 	if err != nil {
 		return false, err
+	}
+	if of := s.subject.Load(); of != nil {
+		if of.event == 0 {
+			return false, nil
+		}
+		other, count := d.locate(d.events.at(uintptr(of.event - 1)))
+		return d.reached("QueryStream", other, count)
 	}
 	return d.reached("QueryStream", s, s.queued.Load())
 }

@@ -2,6 +2,7 @@ package rig
 
 import (
 	"cmp"
+	"errors"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -14,6 +15,8 @@ import (
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/gpu/sim"
 	"github.com/gpuring/gpuring/internal/bridge"
+	"github.com/gpuring/gpuring/internal/driver/kernels"
+	"github.com/gpuring/gpuring/internal/driver/native"
 	"github.com/gpuring/gpuring/internal/driver/simdriver"
 	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/internal/testing/standin"
@@ -128,6 +131,57 @@ func (r *Rig) FailNext(call Call, status int) {
 		}
 		return errs.New(code, "%w", &gpuring.DriverError{Call: name, Status: status, Name: "injected"})
 	}))
+}
+
+// Obstacle is an everyday call that waits for the GPU with a lock of the driver held.
+type Obstacle string
+
+// The obstacles. Package standin lists the calls that each blocks.
+const (
+	Freeing      Obstacle = "free"
+	PageableCopy Obstacle = "pageable-copy"
+	FullQueue    Obstacle = "full-queue"
+)
+
+// Obstacles lists them.
+var Obstacles = []Obstacle{Freeing, PageableCopy, FullQueue}
+
+// Obstruct gates s, and has an engine's thread wait behind the gate in that call
+// until end is called or the test ends. Only CUDA is known to block other calls
+// meanwhile, so the other kinds skip the test.
+func (r *Rig) Obstruct(s *gpu.Stream, o Obstacle) (end func()) {
+	t := r.t
+	t.Helper()
+	if r.Kind == Sim || r.Kind.Vendor() != native.CUDA {
+		t.Skip("only CUDA is known to block beside this call")
+	}
+	engine, thread := r.Engine()
+	var memory uint64
+	thread.Do(func() { require.NoError(t, engine.Call("cuMemAlloc_v2", &memory, 1<<20)) })
+	open, result := r.Gate(s), make(chan error, 1)
+	go thread.Do(func() {
+		var err error
+		switch o {
+		case PageableCopy:
+			err = engine.Call("cuMemcpyAsync", new(uint64), memory, 8, s.Handle())
+		case FullQueue:
+			for i := 0; i < 2048 && err == nil; i++ {
+				err = engine.Launch(s.Handle(), uintptr(core.Function(r.Kernel(kernels.Busy))), 0, 0, 0)
+			}
+		}
+		result <- errors.Join(err, engine.Call("cuMemFree_v2", memory))
+	})
+	end = sync.OnceFunc(func() {
+		open()
+		require.NoError(t, Receive(t, result))
+	})
+	t.Cleanup(end)
+	if r.Control != nil {
+		Eventually(t, "the call waits", func() bool { return r.Control.Holding() > 0 })
+	} else {
+		time.Sleep(50 * time.Millisecond) // a GPU's driver does not tell
+	}
+	return end
 }
 
 // Live counts what the driver has made and not destroyed. Hardware cannot tell.

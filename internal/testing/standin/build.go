@@ -8,10 +8,21 @@
 // GPURING_HIP_KERNELS may name any file that is not empty. Freeing memory waits
 // for the context's work, and freed memory cannot be read.
 //
-// It does not model hardware queues, the default stream's ordering with
-// blocking streams, captures that span streams, or pageable memory. A fault
-// stops one device, also on HIP. A stand-in shows that the calls are made as
-// documented, and says nothing about a real driver or about speed.
+// CUDA's calls block as the real driver's were seen to. While one thread waits
+//
+//	in a free                    cuEventCreate, cuEventRecord and cuCtxRecordEvent block
+//	in a pageable copy           cuEventCreate, and cuEventRecord on that stream
+//	for room in a full queue     cuEventCreate, and cuEventRecord and cuStreamQuery on that stream
+//
+// HIP's has the worst of ROCm 6.2 to 7, as read from their source: destroying a
+// stream waits for it; a query or sync of an event breaks a capture on the event's
+// stream, and is a violation once that stream is destroyed; a sync keeps other
+// calls off its event, and spins unless the blocking flag stands alone; and after
+// a fault every call fails.
+//
+// It does not model hardware queues or captures that span streams. A stand-in
+// shows that the calls are made as documented, and says nothing about a real
+// driver or about speed.
 package standin
 
 import (

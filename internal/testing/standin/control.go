@@ -27,7 +27,8 @@ func Control(libraryPath string) (*Controller, error) {
 }
 
 // Fault poisons a device until its last context is destroyed: no further
-// word is written, no callback runs, and its calls return status.
+// word is written, no callback runs, and its calls return status. On HIP every
+// call does, on both devices.
 func (c *Controller) Fault(device, status int) { c.fault(device, status, false) }
 
 // LoseSilently stops a device's work, which stays pending. The next submission,
@@ -67,6 +68,16 @@ func (c *Controller) FailNext(symbol string, status int) {
 func (c *Controller) DropSignals(words, callbacks bool) {
 	c.call("standin_drop_signals", words, callbacks)
 }
+
+// Holding returns how many calls wait for the device in a free, in a copy with
+// pageable memory, or for room in a queue. On CUDA they hold up other calls.
+func (c *Controller) Holding() int { return c.call("standin_holding") }
+
+// Spun returns how many syncs of an event have spun instead of sleeping.
+func (c *Controller) Spun() int { return c.call("standin_spun") }
+
+// SetVersion sets the number that the library reports, in the vendor's form.
+func (c *Controller) SetVersion(number int) { c.call("standin_version", number) }
 
 // Counts is what has been made and not destroyed. All is 0 after a clean close.
 type Counts struct {

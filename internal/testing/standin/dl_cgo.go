@@ -6,10 +6,11 @@ package standin
 #include <stdint.h>
 #include <stdlib.h>
 
-// Both supported ABIs pass these in registers, so a function that takes fewer,
-// or narrower, integers and pointers ignores the rest.
+// Both supported ABIs give each of these a register or a stack word of its own, so a
+// function that takes fewer, or narrower, integers and pointers ignores the rest.
 static int invoke(void *fn, uintptr_t *a) {
-  return ((int (*)(uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t))fn)(a[0], a[1], a[2], a[3], a[4], a[5]);
+  typedef uintptr_t w;
+  return ((int (*)(w, w, w, w, w, w, w, w, w, w, w))fn)(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
 }
 */
 import "C"

@@ -13,6 +13,7 @@ const (
 	statusNotReady           = 600
 	statusCaptureInvalidated = 901
 	streamNonBlocking        = 1
+	eventNoTiming            = 2
 )
 
 // Context is a CUDA context, where 0 is none, or a HIP device's ordinal.
@@ -51,7 +52,7 @@ func (o *Outsider) pick(cuda, hip string) string {
 	return cuda
 }
 
-// Call calls any symbol that returns a status, with up to six integers, strings
+// Call calls any symbol that returns a status, with up to eleven integers, strings
 // or pointers. A symbol that the library lacks gives ErrUnsupported.
 func (o *Outsider) Call(symbol string, args ...any) error {
 	_, err := o.try(0, symbol, args...)
@@ -86,6 +87,14 @@ func (o *Outsider) ReleasePrimary(ordinal int) error {
 		return nil
 	}
 	return o.Call("cuDevicePrimaryCtxRelease_v2", ordinal)
+}
+
+// Reset destroys all that the thread's device holds, as cudaDeviceReset does.
+func (o *Outsider) Reset(ordinal int) error {
+	if o.hip {
+		return o.Call("hipDeviceReset")
+	}
+	return o.Call("cuDevicePrimaryCtxReset_v2", ordinal)
 }
 
 // NewContext makes a context that is not the primary one, and pushes it on the
@@ -135,6 +144,43 @@ func (o *Outsider) NewStream() (raw uintptr, err error) {
 // DestroyStream destroys a stream.
 func (o *Outsider) DestroyStream(raw uintptr) error {
 	return o.Call(o.pick("cuStreamDestroy_v2", "hipStreamDestroy"), raw)
+}
+
+// NewEvent makes an event without timing in the thread's context.
+func (o *Outsider) NewEvent() (raw uintptr, err error) {
+	err = o.Call(o.pick("cuEventCreate", "hipEventCreateWithFlags"), &raw, eventNoTiming)
+	return raw, err
+}
+
+// Record records an event on a stream.
+func (o *Outsider) Record(event, stream uintptr) error {
+	return o.Call(o.pick("cuEventRecord", "hipEventRecord"), event, stream)
+}
+
+// DestroyEvent destroys an event.
+func (o *Outsider) DestroyEvent(raw uintptr) error {
+	return o.Call(o.pick("cuEventDestroy_v2", "hipEventDestroy"), raw)
+}
+
+// Kernel loads an image into the thread's context, and finds a kernel in it.
+func (o *Outsider) Kernel(image []byte, name string) (function uintptr, err error) {
+	var module uintptr
+	if err = o.Call(o.pick("cuModuleLoadData", "hipModuleLoadData"), &module, string(image)); err == nil {
+		err = o.Call(o.pick("cuModuleGetFunction", "hipModuleGetFunction"), &function, module, name)
+	}
+	return function, err
+}
+
+// Launch queues one thread of a kernel.
+func (o *Outsider) Launch(stream, function uintptr, args ...uint64) error {
+	var pinner runtime.Pinner
+	defer pinner.Unpin()
+	params := make([]*uint64, len(args)+1)
+	for i := range args {
+		params[i] = &args[i]
+		pinner.Pin(params[i])
+	}
+	return o.Call(o.pick("cuLaunchKernel", "hipModuleLaunchKernel"), function, 1, 1, 1, 1, 1, 1, 0, stream, &params[0], 0)
 }
 
 // QueryStream is the bare query, which can destroy captures.

@@ -7,7 +7,7 @@ import (
 	"unsafe"
 )
 
-const maxArgs = 6
+const maxArgs = 11
 
 // library is a loaded library, which stays loaded.
 type library struct{ handle unsafe.Pointer }

@@ -7,7 +7,9 @@ import (
 	"os"
 	"regexp"
 	"runtime/debug"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"unsafe"
 
@@ -40,7 +42,7 @@ type rig struct {
 
 func newRig(t *testing.T, v native.Vendor) *rig {
 	path := must(Build(v))
-	r := &rig{Driver: must(native.Open(v, path, 0)), control: must(Control(path)), engine: must(Engine(v, path))}
+	r := &rig{control: must(Control(path)), engine: must(Engine(v, path)), Driver: must(native.Open(v, path, 0))}
 	t.Cleanup(func() { require.NoError(t, r.Close(false)) })
 	r.s = must(r.NewStream())
 	var err error
@@ -176,5 +178,63 @@ func TestDropSignals(t *testing.T) {
 		require.NoError(t, errors.Join(r.Record(r.s, e, r.addr, 1), r.Ring(r.s, 0, b), r.SyncStream(r.s)))
 		require.EqualValues(t, i, *(*uint64)(unsafe.Pointer(&r.mem[0])))
 		require.Equal(t, dropWords, b.Take())
+	}
+}
+
+func TestCallsThatBlockBesideAnotherThreads(t *testing.T) {
+	for obstacle, blocked := range map[string][]string{
+		"free":  {"create", "record", "record elsewhere", "record context"},
+		"copy":  {"create", "record"},
+		"queue": {"create", "record", "query"},
+	} {
+		r := newRig(t, native.CUDA)
+		module := must(r.LoadModule([]byte("any")))
+		gate, memory, idle := uintptr(must(r.Function(module, kernels.Gate))), must(r.Alloc(8)), must(r.NewStream())
+		launch := func() error { return r.engine.Launch(uintptr(r.s), gate, r.addr, 20e9) }
+		record := func(s driver.Stream) func() error {
+			e := must(r.NewEvent(driver.PlainEvent))
+			return func() error { return r.Record(s, e, 0, 0) }
+		}
+		calls := map[string]struct {
+			symbol string
+			call   func() error
+		}{
+			"create":           {"cuEventCreate", func() error { _, err := r.NewEvent(driver.PlainEvent); return err }},
+			"record":           {"cuEventRecord", record(r.s)},
+			"record elsewhere": {"cuEventRecord", record(idle)},
+			"record context":   {"cuCtxRecordEvent", record(must(r.AdoptContext()))},
+			"query":            {"cuStreamQuery", func() error { _, err := r.QueryStream(r.s); return err }},
+			"query elsewhere":  {"cuStreamQuery", func() error { _, err := r.QueryStream(idle); return err }},
+		}
+
+		results, thread := make(chan error, len(calls)+1), r.thread(t)
+		go thread.Do(func() {
+			err := launch()
+			switch obstacle {
+			case "copy":
+				err = r.engine.Call("cuMemcpyAsync", new(uint64), memory, 8, r.s)
+			case "queue":
+				for range 1021 {
+					err = errors.Join(err, launch())
+				}
+			}
+			results <- errors.Join(err, r.Free(memory))
+		})
+		require.Eventually(t, func() bool { return r.control.Holding() == 1 }, 20e9, 1e5)
+		for name, c := range calls {
+			if !slices.Contains(blocked, name) {
+				require.NoError(t, c.call())
+				continue
+			}
+			before := r.control.Calls(c.symbol)
+			go func() { results <- c.call() }()
+			require.Eventually(t, func() bool { return r.control.Calls(c.symbol) > before }, 20e9, 1e5)
+		}
+		require.Empty(t, results, obstacle)
+		require.Positive(t, r.control.Holding(), obstacle)
+		(*atomic.Uint64)(unsafe.Pointer(&r.mem[0])).Store(1)
+		for range len(blocked) + 1 {
+			require.NoError(t, <-results)
+		}
 	}
 }

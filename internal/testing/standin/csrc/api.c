@@ -15,9 +15,9 @@ EXPORT int NAME(cuInit, hipInit)(unsigned flags) {
   return OK;
 }
 
-EXPORT int NAME(cuDriverGetVersion, hipRuntimeGetVersion)(int *version) {
+EXPORT int NAME(cuDriverGetVersion, hipRuntimeGetVersion)(int *number) {
   ENTER(NEED_NOTHING);
-  *version = NAME(13000, 60300003);
+  *number = version;
   return OK;
 }
 
@@ -65,7 +65,8 @@ EXPORT int NAME(cuStreamDestroy_v2, hipStreamDestroy)(handle h) {
   s->object.live = 0;
   s->capture = CAPTURE_NONE;
   clear(&s->captured);
-  return pthread_cond_signal(&s->wake);
+  pthread_cond_signal(&s->wake);
+  return HIP ? wait_for(s, s->queued, 1) : OK;
 }
 
 // The default stream would depend on a blocking stream's capture.
@@ -87,6 +88,8 @@ EXPORT int NAME(cuStreamQuery, hipStreamQuery)(handle h) {
   ENTER(NEED_HEALTH);
   FIND_STREAM(s, h);
   TRY(may_wait(s));
+  if (s == current()->legacy) TRY(follow_default(s));
+  BLOCK_WHILE(!HIP && s->full);
   return s->retired < s->queued ? NOT_READY : OK;
 }
 
@@ -94,6 +97,7 @@ EXPORT int NAME(cuStreamSynchronize, hipStreamSynchronize)(handle h) {
   ENTER(NEED_HEALTH);
   FIND_STREAM(s, h);
   TRY(may_wait(s));
+  if (s == current()->legacy) TRY(follow_default(s));
   return wait_for(s, s->queued, 0);
 }
 
@@ -105,12 +109,21 @@ EXPORT int NAME(cuStreamIsCapturing, hipStreamIsCapturing)(handle h, int *captur
   return OK;
 }
 
+// HIP's event keeps a bare pointer to the stream that it was last recorded on.
+static int reach_event(event *e) {
+  if (!HIP || !e->stream) return OK;
+  if (!e->stream->object.live && !e->stream->hidden) violation(OK, "the event's stream is destroyed");
+  BLOCK_WHILE(e->syncing);
+  return health(e->object.context->device);
+}
+
 EXPORT int NAME(cuStreamWaitEvent, hipStreamWaitEvent)(handle h, handle event_handle, unsigned flags) {
   ENTER(NEED_SUBMIT);
   FIND_STREAM(s, h);
   event *e;
   TRY(find(event_handle, EVENT, 0, (object **)&e));
   if (flags) return INVALID_VALUE;
+  TRY(reach_event(e));
   if (e->captured) return violation(NOT_SUPPORTED, "the stand-in cannot fork a capture");
   return e->stream ? submit(s, (op){.kind = OP_WAIT, .ref = e->stream, .args = {e->count}}) : OK;
 }
@@ -133,6 +146,7 @@ EXPORT int NAME(cuLaunchHostFunc, hipLaunchHostFunc)(handle h, void (*fn)(void *
 EXPORT int NAME(cuEventCreate, hipEventCreateWithFlags)(handle *h, unsigned flags) {
   ENTER(NEED_HEALTH);
   if (flags > (EVENT_BLOCKING | EVENT_NO_TIMING)) return INVALID_VALUE;
+  BLOCK_WHILE(!HIP && current()->holding);
   event *e = new_object(EVENT, sizeof *e, current());
   e->flags = flags;
   *h = e->object.handle;
@@ -146,11 +160,16 @@ EXPORT int NAME(cuEventDestroy_v2, hipEventDestroy)(handle h) {
   return OK;
 }
 
+int record(event *e, stream *s) {
+  BLOCK_WHILE(HIP ? e->syncing : s->object.context->freeing || s->copying || s->full);
+  return submit(s, (op){.kind = OP_RECORD, .ref = e});
+}
+
 EXPORT int NAME(cuEventRecord, hipEventRecord)(handle event_handle, handle h) {
   ENTER(NEED_SUBMIT);
   FIND(event, e, EVENT, event_handle);
   FIND_STREAM(s, h);
-  return submit(s, (op){.kind = OP_RECORD, .ref = e});
+  return record(e, s);
 }
 
 static int event_state(const event *e) {
@@ -158,19 +177,44 @@ static int event_state(const event *e) {
   return e->stream && e->stream->retired < e->count ? NOT_READY : OK;
 }
 
+// Finds an event, of any context, for a query or a sync. HIP does not tell an
+// earlier record from one that is part of its stream's capture.
+static int inspect_event(handle h, event **found) {
+  TRY(find(h, EVENT, 0, (object **)found));
+  TRY(unsafe_call(0));
+  stream *s = (*found)->stream;
+  if (HIP && s && s->capture) {
+    s->capture = CAPTURE_BROKEN;
+    return CAPTURED_EVENT;
+  }
+  TRY(reach_event(*found));
+  return health((*found)->object.context->device);
+}
+
 EXPORT int NAME(cuEventQuery, hipEventQuery)(handle h) {
   ENTER(NEED_HEALTH);
-  FIND(event, e, EVENT, h);
-  TRY(unsafe_call(0));
+  event *e;
+  TRY(inspect_event(h, &e));
   return event_state(e);
+}
+
+// HIP 6.2 always spins, and later source takes the flag only if it stands alone.
+static int sleeps(const event *e) {
+  return HIP ? e->flags == EVENT_BLOCKING && version / 100000 != 602 : e->flags & EVENT_BLOCKING;
 }
 
 EXPORT int NAME(cuEventSynchronize, hipEventSynchronize)(handle h) {
   ENTER(NEED_HEALTH);
-  FIND(event, e, EVENT, h);
-  TRY(unsafe_call(0));
+  event *e;
+  TRY(inspect_event(h, &e));
   int state = event_state(e);
-  return state == NOT_READY ? wait_for(e->stream, e->count, e->flags & EVENT_BLOCKING) : state;
+  if (state != NOT_READY) return state;
+  spun += !sleeps(e);
+  e->syncing++;
+  state = wait_for(e->stream, e->count, sleeps(e));
+  e->syncing--;
+  pthread_cond_broadcast(&changed);
+  return state;
 }
 
 EXPORT int NAME(cuEventElapsedTime, hipEventElapsedTime)(float *ms, handle from_handle, handle to_handle) {
@@ -215,9 +259,11 @@ static int free_block(uint64_t addr, int host) {
   block *b = block_at(addr, 1);
   if (!b || b->addr != addr || b->host != host) return violation(INVALID_VALUE, "not a live allocation");
   if (in_use(b)) violation(OK, "queued work touches the memory");
-  for (stream *s = streams; s; s = s->next) {
-    if (s->object.context == b->object.context) TRY(wait_for(s, s->queued, 1));
-  }
+  context *c = b->object.context;
+  hold(c, &c->freeing, 1);
+  int status = wait_for_context(c);
+  hold(c, &c->freeing, -1);
+  TRY(status);
   if (!b->object.live) return violation(INVALID_VALUE, "freed during the call");
   unmap(b);
   return OK;
@@ -251,9 +297,27 @@ EXPORT int NAME(cuMemFree_v2, hipFree)(uint64_t addr) {
   return free_block(addr, 0);
 }
 
+// Memory that no call here made is the process's own, and pageable. A copy to it
+// waits inside the call; so does one from it, since nothing here can stage it.
+static int copy_pageable(uint64_t dst, uint64_t src, size_t bytes, stream *s) {
+  if (s->capture) {
+    s->capture = CAPTURE_BROKEN;
+    return CAPTURE_UNSUPPORTED;
+  }
+  TRY(follow_default(s));
+  hold(s->object.context, &s->copying, 1);
+  int status = wait_for(s, s->queued, 1);
+  hold(s->object.context, &s->copying, -1);
+  if (status == OK) memmove((void *)dst, (void *)src, bytes);
+  return status;
+}
+
 int copy(uint64_t dst, uint64_t src, size_t bytes, handle h) {
   FIND_STREAM(s, h);
-  if (bytes && !(block_at(dst, bytes) && block_at(src, bytes))) return INVALID_VALUE;
+  if (bytes && !(block_at(dst, bytes) && block_at(src, bytes))) {
+    int one_pageable = (pageable(dst) && block_at(src, bytes)) || (pageable(src) && block_at(dst, bytes));
+    return one_pageable ? copy_pageable(dst, src, bytes, s) : INVALID_VALUE;
+  }
   return submit(s, (op){.kind = OP_COPY, .args = {dst, src, bytes}});
 }
 

@@ -10,7 +10,7 @@ __thread thread_state self;
 device devices[DEVICES];
 stream *streams;
 block *blocks;
-int initialized, drop_words, drop_callbacks;
+int initialized, drop_words, drop_callbacks, version = NAME(13000, 60300003), spun;
 
 struct hook {
   hook *next;
@@ -64,26 +64,45 @@ void *new_object(kind kind, size_t bytes, context *owner) {
   return objects[object_count++] = o;
 }
 
+// Returns the object, live or not, or NULL.
+object *lookup(handle h, kind kind) {
+  size_t index = h - first_handle();
+  return index < object_count && objects[index]->kind == kind ? objects[index] : NULL;
+}
+
 int find(handle h, kind kind, int own, object **found) {
   int bad = kind == CONTEXT ? INVALID_CONTEXT : HIP && kind == STREAM ? CONTEXT_DESTROYED : INVALID_HANDLE;
-  size_t index = h - first_handle();
-  if (index >= object_count || objects[index]->kind != kind) return violation(bad, "unknown handle");
-  *found = objects[index];
+  if (!(*found = lookup(h, kind))) return violation(bad, "unknown handle");
   if (!(*found)->live) return violation(bad, "freed handle");
   if (own && (*found)->context != current()) return violation(INVALID_HANDLE, "wrong context");
   return OK;
 }
 
+static stream *per_thread_stream(context *c) {
+  static uint64_t threads;
+  if (!self.serial) self.serial = ++threads;
+  stream *s = streams;
+  while (s && !(s->owner == self.serial && s->object.context == c && s->object.live)) s = s->next;
+  if (!s) {
+    s = new_stream(c, 1);
+    s->hidden = 1;
+    s->owner = self.serial;
+  }
+  return s;
+}
+
 int find_stream(handle h, stream **found) {
-  if (h == 2) return violation(INVALID_HANDLE, "per-thread stream");
-  if (h > (HIP ? 0 : 1)) return find(h, STREAM, 1, (object **)found); // older HIP has no stream 1
-  *found = current()->legacy;
+  if (h > 2 || (HIP && h == 1)) return find(h, STREAM, 1, (object **)found); // older HIP has no stream 1
+  *found = h == 2 ? per_thread_stream(current()) : current()->legacy;
   return OK;
 }
 
 void revive(context *c) {
+  static uint64_t ids;
   c->object.live = 1;
+  c->id = ++ids;
   c->legacy = new_stream(c, 0);
+  c->legacy->hidden = 1;
 }
 
 context *new_context(device *d) {
@@ -106,7 +125,7 @@ static void wake_all(void) {
 }
 
 static int counted(const object *o) {
-  return o->live && o->kind != CONTEXT && o->kind != FUNCTION && o != &o->context->legacy->object;
+  return o->live && o->kind != CONTEXT && o->kind != FUNCTION && !(o->kind == STREAM && ((stream *)o)->hidden);
 }
 
 static int has_context(const device *d) {
@@ -116,10 +135,11 @@ static int has_context(const device *d) {
   return 0;
 }
 
-void destroy_context(context *c) {
+// Bit k of kinds selects the objects of kind k.
+void destroy_objects(context *c, unsigned kinds) {
   for (size_t i = 0; i < object_count; i++) {
     object *o = objects[i];
-    if (o->context != c) continue;
+    if (o->context != c || !(kinds >> o->kind & 1)) continue;
     reclaimed += counted(o) && !c->device->status;
     if (o->kind == BLOCK && o->live) unmap((block *)o);
     if (o->kind == STREAM) { // its thread drops whatever is left
@@ -128,19 +148,27 @@ void destroy_context(context *c) {
     }
     o->live = 0;
   }
+  wake_all();
+}
+
+void destroy_context(context *c) {
+  destroy_objects(c, ~0u);
   c->object.live = 0;
   if (!has_context(c->device)) c->device->status = c->device->silent = 0;
-  wake_all();
 }
 
 int health(const device *d) { return d->silent ? OK : d->status; }
 
-void fault(device *d, int status, int silent) {
-  if (!d->status) {
-    d->status = status;
-    d->silent = 1;
+// HIP keeps one error for the whole process.
+void fault(device *where, int status, int silent) {
+  for (device *d = devices; d < devices + DEVICES; d++) {
+    if (d != where && !HIP) continue;
+    if (!d->status) {
+      d->status = status;
+      d->silent = 1;
+    }
+    d->silent &= silent;
   }
-  d->silent &= silent;
   wake_all();
 }
 
@@ -164,6 +192,7 @@ int enter(hook **cache, const char *call, need level) {
   h->fail = OK;
   TRY(fail);
 
+  if (HIP) TRY(health(devices)); // even calls that need no device
   if (level >= NEED_INIT && !HIP && !initialized) return violation(NOT_INITIALIZED, "called before cuInit");
   if (level < NEED_CONTEXT) return OK;
   context *c = current();
@@ -194,6 +223,15 @@ block *block_at(uint64_t addr, uint64_t bytes) {
     if (addr - b->addr < b->bytes && bytes <= b->bytes - (addr - b->addr)) return b;
   }
   return NULL;
+}
+
+// Whether addr is outside all that was ever allocated here.
+int pageable(uint64_t addr) {
+  for (size_t i = 0; i < object_count; i++) {
+    block *b = (block *)objects[i];
+    if (objects[i]->kind == BLOCK && addr - b->addr < b->bytes) return 0;
+  }
+  return addr >= 4096;
 }
 
 // The range stays reserved, so that a later access always crashes.
@@ -240,6 +278,26 @@ EXPORT int standin_drop_signals(int words, int callbacks) {
   LOCK();
   drop_words = words;
   drop_callbacks = callbacks;
+  return OK;
+}
+
+EXPORT int standin_holding(void) {
+  LOCK();
+  int calls = 0;
+  for (stream *s = streams; s; s = s->next) {
+    if (s == s->object.context->legacy) calls += s->object.context->holding;
+  }
+  return calls;
+}
+
+EXPORT int standin_spun(void) {
+  LOCK();
+  return spun;
+}
+
+EXPORT int standin_version(int number) {
+  LOCK();
+  version = number;
   return OK;
 }
 

@@ -78,13 +78,17 @@ typedef struct {
 struct context {
   object object;
   device *device;
-  stream *legacy;
+  stream *legacy, *whole;
+  uint64_t id; // a primary context keeps its handle through a reset, but not this
+  int holding; // calls that wait for its work, and keep others out meanwhile
+  int freeing; // those of them that free memory
 };
 
 typedef struct {
   object object;
   unsigned flags;
   int captured;
+  int syncing;    // calls of hipEventSynchronize, which keep others off the event
   stream *stream; // done when that has retired count operations
   uint64_t count;
   int64_t time;
@@ -108,6 +112,9 @@ struct stream {
   object object;
   stream *next; // among all streams
   int blocking, has_thread;
+  int hidden;        // the driver's own, so it is no leak
+  uint64_t owner;    // the thread whose per-thread stream it is, or 0
+  int copying, full; // calls that wait in a pageable copy, and for room
   pthread_cond_t wake;
   queue work;
   uint64_t queued, retired;
@@ -145,6 +152,7 @@ typedef struct {
   int depth;
   int ordinal; // HIP's
   int mode;
+  uint64_t serial; // from its first use of a per-thread stream
   int in_callback;
   const char *call;
 } thread_state;
@@ -155,7 +163,7 @@ extern __thread thread_state self;
 extern device devices[DEVICES];
 extern stream *streams;
 extern block *blocks;
-extern int initialized, drop_words, drop_callbacks;
+extern int initialized, drop_words, drop_callbacks, version, spun;
 
 // What an exported call needs; each level includes those before it.
 typedef enum { NEED_NOTHING, NEED_INIT, NEED_CONTEXT, NEED_HEALTH, NEED_SUBMIT } need;
@@ -176,6 +184,10 @@ typedef struct hook hook;
   LOCK(); \
   TRY(enter(&hook_, __func__, level))
 
+// Keeps the call inside the driver for as long as the condition holds.
+#define BLOCK_WHILE(condition) \
+  while (condition) pthread_cond_wait(&changed, &lock)
+
 // Declares name as the live object of the current context that the handle names.
 #define FIND(type, name, kind, h) \
   type *name; \
@@ -194,17 +206,20 @@ int enter(hook **cache, const char *call, need level);
 int violation(int status, const char *what);
 const char *status_name(int status);
 void *new_object(kind kind, size_t bytes, context *owner);
+object *lookup(handle h, kind kind);
 int find(handle h, kind kind, int own, object **found);
 int find_stream(handle h, stream **found);
 context *current(void);
 context *new_context(device *d);
 context *primary(device *d);
 void revive(context *c);
+void destroy_objects(context *c, unsigned kinds);
 void destroy_context(context *c);
 int health(const device *d);
 void fault(device *d, int status, int silent);
 int unsafe_call(int strict);
 block *block_at(uint64_t addr, uint64_t bytes);
+int pageable(uint64_t addr);
 void unmap(block *b);
 
 // stream.c
@@ -215,9 +230,14 @@ void append(queue *q, op o);
 void clear(queue *q);
 int submit(stream *s, op o);
 int wait_for(stream *s, uint64_t count, int sleep);
+int wait_for_context(context *c);
+int follow(stream *s, stream *other);
+int follow_default(stream *s);
+void hold(context *c, int *reason, int calls);
 int touches(const op *o, const block *b);
 
 // api.c
+int record(event *e, stream *s);
 int copy(uint64_t dst, uint64_t src, size_t bytes, handle h);
 
 #endif

@@ -42,6 +42,57 @@ EXPORT int cuDevicePrimaryCtxRelease_v2(int dev) {
   return OK;
 }
 
+// As cudaDeviceReset does. The references stay, and the next one revives it.
+EXPORT int cuDevicePrimaryCtxReset_v2(int dev) {
+  ENTER(NEED_INIT);
+  TRY(check_ordinal(dev));
+  if (devices[dev].primary) destroy_context(devices[dev].primary);
+  return OK;
+}
+
+EXPORT int cuDevicePrimaryCtxGetState(int dev, unsigned *flags, int *active) {
+  ENTER(NEED_INIT);
+  TRY(check_ordinal(dev));
+  *flags = 0;
+  *active = devices[dev].primary && devices[dev].primary->object.live;
+  return OK;
+}
+
+// The one call that answers for a destroyed context.
+EXPORT int cuCtxGetId(handle h, unsigned long long *id) {
+  ENTER(NEED_INIT);
+  context *c = h ? (context *)lookup(h, CONTEXT) : current();
+  if (!c) return violation(INVALID_CONTEXT, "unknown handle");
+  if (!c->object.live) return CONTEXT_DESTROYED;
+  *id = c->id;
+  return OK;
+}
+
+// The record goes on a hidden stream that follows all the others.
+EXPORT int cuCtxRecordEvent(handle h, handle event_handle) {
+  ENTER(NEED_SUBMIT);
+  context *c;
+  event *e;
+  TRY(find(h, CONTEXT, 0, (object **)&c));
+  TRY(find(event_handle, EVENT, 0, (object **)&e));
+  if (e->object.context != c) return violation(INVALID_HANDLE, "wrong context");
+  BLOCK_WHILE(c->freeing);
+  int status = OK;
+  for (stream *s = streams; s; s = s->next) {
+    if (s->object.context == c && s->capture) {
+      s->capture = CAPTURE_BROKEN;
+      status = CAPTURE_UNSUPPORTED;
+    }
+  }
+  TRY(status);
+  if (!c->whole || !c->whole->object.live) c->whole = new_stream(c, 0);
+  c->whole->hidden = 1;
+  for (stream *s = streams; s; s = s->next) {
+    if (s->object.context == c) TRY(follow(c->whole, s));
+  }
+  return record(e, c->whole);
+}
+
 EXPORT int cuCtxCreate_v2(handle *h, unsigned flags, int dev) {
   ENTER(NEED_INIT);
   TRY(check_ordinal(dev));

@@ -27,12 +27,20 @@ EXPORT int hipSetDevice(int ordinal) {
   return OK;
 }
 
+// Events and modules outlive it.
+EXPORT int hipDeviceReset(void) {
+  ENTER(NEED_CONTEXT);
+  destroy_objects(current(), 1 << STREAM | 1 << BLOCK);
+  revive(current());
+  return OK;
+}
+
 // Returns an ordinal, not a status.
 EXPORT int hipGetStreamDeviceId(handle h) {
   static hook *cache;
   LOCK();
   object *s = NULL;
-  if (enter(&cache, __func__, NEED_INIT) || (h && find(h, STREAM, 0, &s))) return -1;
+  if (enter(&cache, __func__, NEED_INIT) || (h && h != 2 && find(h, STREAM, 0, &s))) return -1;
   return s ? (int)(s->context->device - devices) : self.ordinal;
 }
 

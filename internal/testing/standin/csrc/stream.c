@@ -198,6 +198,37 @@ static int start_thread(stream *s) {
   return s->has_thread ? pthread_detach(thread) : OUT_OF_MEMORY;
 }
 
+// Counts calls that wait for the device with a lock of the real driver held.
+void hold(context *c, int *reason, int calls) {
+  c->holding += calls;
+  *reason += calls;
+  pthread_cond_broadcast(&changed);
+}
+
+// Makes s wait for what is queued on other.
+int follow(stream *s, stream *other) {
+  if (other == s || other->retired == other->queued) return OK;
+  for (op *o = s->retired < s->queued ? s->work.head : NULL; o; o = o->next) {
+    if (o->kind == OP_WAIT && o->ref == other && o->args[0] == other->queued) return OK;
+  }
+  if (!s->has_thread) TRY(start_thread(s));
+  s->queued++;
+  append(&s->work, (op){.kind = OP_WAIT, .ref = other, .args = {other->queued}});
+  return pthread_cond_signal(&s->wake);
+}
+
+// The legacy stream and the blocking streams of its context wait for each other.
+int follow_default(stream *s) {
+  context *c = s->object.context;
+  if (s != c->legacy) return s->blocking ? follow(s, c->legacy) : OK;
+  for (stream *other = streams; other; other = other->next) {
+    if (other->blocking && other->object.context == c) TRY(follow(s, other));
+  }
+  return OK;
+}
+
+static int has_room(const stream *s) { return !running(s) || s->queued - s->retired < QUEUE_DEPTH; }
+
 int submit(stream *s, op o) {
   if (s->capture == CAPTURE_BROKEN) return CAPTURE_INVALIDATED;
   if (s->capture == CAPTURE_ACTIVE) {
@@ -208,9 +239,14 @@ int submit(stream *s, op o) {
     }
     return OK;
   }
-  while (running(s) && s->queued - s->retired >= QUEUE_DEPTH) pthread_cond_wait(&changed, &lock);
+  if (!has_room(s)) {
+    hold(s->object.context, &s->full, 1);
+    BLOCK_WHILE(!has_room(s));
+    hold(s->object.context, &s->full, -1);
+  }
   TRY(device_of(s)->status);
   if (!s->object.live) return violation(INVALID_HANDLE, "the stream was destroyed during the call");
+  TRY(follow_default(s));
 
   int at_once = s->retired == s->queued && (o.kind == OP_RECORD || o.kind == OP_WORD);
   if (!at_once && !s->has_thread) TRY(start_thread(s));
@@ -241,4 +277,11 @@ int wait_for(stream *s, uint64_t count, int sleep) {
     }
   }
   return s->object.context->object.live ? health(device_of(s)) : CONTEXT_DESTROYED;
+}
+
+int wait_for_context(context *c) {
+  for (stream *s = streams; s; s = s->next) {
+    if (s->object.context == c) TRY(wait_for(s, s->queued, 1));
+  }
+  return OK;
 }
