@@ -20,7 +20,8 @@ func (h *Handle) Op() reactor.Op {
 
 // Cancel asks the task to end, and does not wait for that. Its pending Await,
 // and each later Await and Yield, fail with gpuring.ErrCancelled. The Op that it
-// was awaiting goes on. Cancel does nothing to a task that has ended.
+// was awaiting goes on. An Await of [WithoutCancel] is spared. Cancel does nothing
+// to a task that has ended.
 func (h *Handle) Cancel() {
 	if h == nil || h.exec == nil {
 		return

@@ -125,7 +125,7 @@ func (s *scheduler) readMail() {
 		if t.state == unseen {
 			t.state = runnable
 			s.fillers.push(t)
-		} else if cause := t.Err(); cause != nil && t.state == parked {
+		} else if cause := t.interruption(); cause != nil && t.state == parked {
 			// A result that is on its way already is not lost: the task gets that.
 			if src, id := loop.Op(t.next.op).Source(); src.Unsubscribe(id, &t.waiter) {
 				t.wake(cause)
@@ -198,7 +198,7 @@ func (s *scheduler) run(t *Task, filler bool, began int64) (now int64) {
 // so that a task which ignores errors cannot hold up the loop.
 func (s *scheduler) requeue(t *Task) {
 	told := s.closing && t.outcome != nil
-	t.outcome = t.Err()
+	t.outcome = t.interruption()
 	if told && t.outcome != nil {
 		if t.ignored++; t.ignored >= mostIgnored && t.step != nil {
 			s.end(t, t.outcome)
@@ -222,7 +222,7 @@ var (
 )
 
 func (s *scheduler) park(t *Task) error {
-	src, id := loop.Op(t.next.op).Source()
+	src, id := awaitedIn(t.next.op)
 	if l := src.Loop(); l != nil && l != s.loop {
 		return errForeignOp
 	}
@@ -248,7 +248,7 @@ func (t *Task) leadsTo(last *Task) bool {
 	if last.awaiters == 0 { // spares the walk while a long chain is built
 		return t == last
 	}
-	for t != nil && t != last && t.Err() == nil {
+	for t != nil && t != last && t.interruption() == nil {
 		t = t.awaited
 	}
 	return t == last

@@ -76,6 +76,31 @@ const (
 // Await asks for the next step once op has ended, as Task.Await does.
 func Await(op reactor.Op) Next { return Next{verb: await, op: op} }
 
+// WithoutCancel returns op in a form whose Await a cancellation does not end, so
+// that a cancelled task can await its own clean-up. Close still ends it. It has this
+// effect only on the Op that Await is given: wrap a Select, and not its cases.
+func WithoutCancel(op reactor.Op) reactor.Op {
+	src, id := awaitedIn(op)
+	if src.Loop() == nil {
+		return op
+	}
+	return reactor.Op(loop.NewOp(uncancelled{src}, id))
+}
+
+type uncancelled struct{ loop.Source }
+
+// Unwrap lets Select and Op.Index see the source.
+func (u uncancelled) Unwrap() loop.Source { return u.Source }
+
+// awaitedIn returns the source that op really waits for.
+func awaitedIn(op reactor.Op) (loop.Source, uint64) {
+	src, id := loop.Op(op).Source()
+	if u, ok := src.(uncancelled); ok {
+		return u.Source, id
+	}
+	return src, id
+}
+
 // Yield asks for the next step as filler, as Task.Yield does.
 func Yield() Next { return Next{verb: yield} }
 
@@ -90,8 +115,8 @@ var (
 // Await parks the task until op has ended, and returns op's result. It ends the
 // slice even if op has ended already, and the next one goes before filler.
 //
-// It fails as Yield does, and op then goes on. It also fails with
-// gpuring.ErrDeadlocked if op is a task that awaits this one, directly or
+// It fails as Yield does, and op then goes on; see [WithoutCancel]. It also fails
+// with gpuring.ErrDeadlocked if op is a task that awaits this one, directly or
 // through others, and with gpuring.ErrInvalid if op belongs to another reactor.
 func (t *Task) Await(op reactor.Op) error {
 	if err := t.maySwitch(); err != nil {
@@ -146,6 +171,19 @@ func (t *Task) Err() error {
 		return *cause
 	}
 	return nil
+}
+
+// interruption is Err for the request that the task has made.
+func (t *Task) interruption() error {
+	cause := t.cause.Load()
+	if cause == nil {
+		return nil
+	}
+	src, _ := loop.Op(t.next.op).Source()
+	if _, ok := src.(uncancelled); ok && cause == &errCancelled {
+		return nil
+	}
+	return *cause
 }
 
 // TimeLeft returns how long this slice can go on without making anything late:

@@ -80,6 +80,52 @@ func TestCancel(t *testing.T) {
 	})
 }
 
+func TestCancelledTaskAwaitsItsCleanUp(t *testing.T) {
+	eachForm(t, func(t *testing.T, g *rig, start starter) {
+		word, err := g.r.Word(new(uint32))
+		require.NoError(t, err)
+		second := fill.WithoutCancel(g.r.Select(g.never(), word.Reach(2)))
+		requests := []reactor.Op{fill.WithoutCancel(word.Reach(1)), g.never(), fill.WithoutCancel(second), g.never()}
+		var results []gpuring.Code
+		h := start(func(_ *fill.Task, err error) fill.Next {
+			if results = append(results, gpuring.CodeOf(err)); len(results) > len(requests) {
+				return fill.Done(nil)
+			}
+			return fill.Await(requests[len(results)-1])
+		})
+		g.parked(1)
+		h.Cancel() // during one clean-up, and before the other
+		require.NoError(t, g.result(g.steps(after(func() reactor.Op { return g.r.After(0) }))))
+		word.Store(1)
+		g.parked(3)
+		word.Store(2)
+		require.NoError(t, g.result(h))
+		assert.Equal(t, []gpuring.Code{0, 0, gpuring.ErrCancelled, 0, gpuring.ErrCancelled}, results)
+		assert.Equal(t, 1, second.Index())
+		assert.Zero(t, g.r.Stats().Timers)
+	})
+}
+
+func TestACleanUpEndsAtCloseOrInACycle(t *testing.T) {
+	g := virtual(t)
+	var first, second *fill.Handle
+	var closed error
+	first = g.start(func(task *fill.Task) error {
+		_ = task.Await(fill.WithoutCancel(second.Op()))
+		closed = task.Await(fill.WithoutCancel(g.never()))
+		return nil
+	})
+	second = g.start(func(task *fill.Task) error {
+		assert.ErrorIs(t, task.Await(fill.WithoutCancel(reactor.Op{})), gpuring.ErrInvalid)
+		return task.Await(fill.WithoutCancel(first.Op()))
+	})
+	first.Cancel()
+	require.ErrorIs(t, g.result(second), gpuring.ErrDeadlocked)
+	g.parked(2)
+	require.NoError(t, g.Close(g.ctx))
+	require.ErrorIs(t, closed, gpuring.ErrClosed)
+}
+
 func TestCancelledTaskStillRuns(t *testing.T) {
 	g := virtual(t)
 	var seen error

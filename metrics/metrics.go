@@ -47,6 +47,7 @@ func reactorSeries(out scrape, s reactor.Stats) {
 	out.gauge("info", "Always 1. The backend that runs, and why, if another was asked for.", 1, "backend", s.Backend, "fallback_reason", s.Fallback)
 	out.gauge("fallback", "1 if another backend runs than was asked for.", bit(s.Fallback != ""))
 	out.gauge("pending_timers", "Timers that have not fired.", float64(s.Timers))
+	out.gauge("pending_io", "Operations on descriptors that have not ended.", float64(s.PendingIO))
 	for kind, n := range map[string]uint64{
 		"mark": s.Waits.Marks, "timer": s.Waits.Timers, "word": s.Waits.Words, "descriptor": s.Waits.Descriptors, "polled": s.Waits.Polled,
 	} {

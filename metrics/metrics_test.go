@@ -83,6 +83,7 @@ var families = []string{
 	"gpuring_reactor_lag_seconds histogram",
 	"gpuring_reactor_loop_seconds_total counter",
 	"gpuring_reactor_panics_total counter",
+	"gpuring_reactor_pending_io gauge",
 	"gpuring_reactor_pending_timers gauge",
 	"gpuring_reactor_slow_callbacks_total counter",
 	"gpuring_reactor_turns_total counter",
@@ -119,7 +120,7 @@ func TestEveryFieldReachesItsSeries(t *testing.T) {
 	got := samples(t, registry(
 		&collector{"reactor", "r", func(out scrape) {
 			reactorSeries(out, reactor.Stats{
-				Backend: "epoll", Fallback: "seccomp", Timers: 2,
+				Backend: "epoll", Fallback: "seccomp", Timers: 2, PendingIO: 16,
 				Waits: reactor.Waits{Marks: 3, Timers: 4, Words: 5, Descriptors: 6, Polled: 7},
 				Turns: 8, Wakeups: 9, Callbacks: 10, SlowCallbacks: 11, Panics: 12,
 				Asleep: 13 * time.Second, Spinning: 14 * time.Second, Filled: 15 * time.Second, Lag: lag,
@@ -137,6 +138,7 @@ func TestEveryFieldReachesItsSeries(t *testing.T) {
 		`reactor_info{backend="epoll",fallback_reason="seccomp",reactor="r"}`: 1,
 
 		`reactor_fallback{reactor="r"}`:                            1,
+		`reactor_pending_io{reactor="r"}`:                          16,
 		`reactor_pending_timers{reactor="r"}`:                      2,
 		`reactor_waits_total{kind="mark",reactor="r"}`:             3,
 		`reactor_waits_total{kind="timer",reactor="r"}`:            4,

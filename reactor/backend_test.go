@@ -39,11 +39,12 @@ func TestBackendNamesAsPeopleTypeThem(t *testing.T) {
 func TestBadOptionsAreRefusedByName(t *testing.T) {
 	forbidLeaks(t)
 	for name, o := range map[string]reactor.Options{
-		`"kqueue"`:           {Backend: "kqueue"},
-		`"virtual"`:          {Backend: "virtual"},
-		"MaxTimers (-1)":     {MaxTimers: -1},
-		"MaxPosts (-1)":      {MaxPosts: -1},
-		"SlowCallback (-1s)": {SlowCallback: -time.Second},
+		`"kqueue"`:              {Backend: "kqueue"},
+		`"virtual"`:             {Backend: "virtual"},
+		"MaxTimers (-1)":        {MaxTimers: -1},
+		"MaxPerDescriptor (-1)": {MaxPerDescriptor: -1},
+		"MaxPosts (-1)":         {MaxPosts: -1},
+		"SlowCallback (-1s)":    {SlowCallback: -time.Second},
 	} {
 		_, err := reactor.New(o)
 		require.ErrorIs(t, err, gpuring.ErrInvalid)
@@ -119,6 +120,8 @@ func TestAReactorWhoseRingBreaksClosesItself(t *testing.T) {
 	s := newSubject(t, reactor.Options{Strict: true})
 	blocked, callbacks := s.pendEveryForm()
 	require.NoError(t, s.onLoop(func() error { return nouring.Refuse(unix.EPERM) }))
+	// Before Linux 6.15 an idle loop does not enter the ring until it is woken.
+	s.until(func() bool { return s.Post(func() {}) != nil })
 	for _, c := range append(blocked, callbacks, callbacks, callbacks, s.warnings) {
 		err := s.next(c)
 		s.wantCode(gpuring.ErrClosed, err)

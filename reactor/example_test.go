@@ -47,6 +47,33 @@ func ExampleWaitAny() {
 	// Output: 1 <nil>
 }
 
+func ExampleReactor_Select() {
+	r, err := reactor.New(reactor.Options{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer func() { _ = r.Close(context.Background()) }()
+	requests, err := r.Word(new(uint32))
+	if err != nil {
+		log.Fatal(err)
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+
+	next := r.Select(r.Done(ctx), requests.Reach(1), r.After(time.Hour))
+	handled := make(chan struct{})
+	err = next.OnDone(func(err error) {
+		fmt.Println([]string{"cancelled", "a request", "timed out"}[next.Index()], err)
+		close(handled)
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+	requests.Add(1)
+	<-handled
+	// Output: a request <nil>
+}
+
 // On a virtual clock an hour of retries takes no time, and is exact.
 func ExampleNewVirtual() {
 	r, err := reactor.NewVirtual(reactor.Options{})

@@ -60,3 +60,22 @@ func WaitAll(ctx context.Context, ops ...Op) error {
 func WaitAny(ctx context.Context, ops ...Op) (int, error) {
 	return loop.WaitAny(ctx, len(ops), func(i int) loop.Op { return loop.Op(ops[i]) })
 }
+
+// Select returns the Op that ends with the first of ops to end, and has its result.
+// Of several that are seen ended together, the earliest argument wins. [Op.Index]
+// tells which it was. The others go on, and may be awaited again.
+//
+// It follows ops only while it is awaited, so one that is dropped costs nothing.
+// It fails with gpuring.ErrInvalid for no ops, a zero Op or one of another reactor.
+func (r *Reactor) Select(ops ...Op) Op {
+	return Op(r.loop.Select(len(ops), func(i int) loop.Op { return loop.Op(ops[i]) }))
+}
+
+// Index returns the place, among the arguments of [Reactor.Select], of the op that
+// ended o. It is -1 until o is seen to end, if o failed by itself, and for an Op
+// that is no Select.
+func (o Op) Index() int { return loop.Op(o).Index() }
+
+// Done returns the Op that ends with ctx, as a case for [Reactor.Select]. Its result
+// is gpuring.ErrCancelled or gpuring.ErrTimeout, which also match the context's error.
+func (r *Reactor) Done(ctx context.Context) Op { return Op(r.loop.Done(ctx)) }

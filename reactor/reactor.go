@@ -45,15 +45,19 @@ type Options struct {
 	// MaxPosts is the most posts that may wait for the loop's next turn. The
 	// default is 1,048,576.
 	MaxPosts int
+	// MaxPerDescriptor is the most unfinished operations on one descriptor. A server
+	// should set it, so that a client that does not read cannot take all 65,536 of
+	// the reactor's. The default is no limit but that one.
+	MaxPerDescriptor int
 	// SlowCallback is the time from which a callback counts as slow. The default
 	// is 10 ms.
 	SlowCallback time.Duration
 }
 
 func (o Options) config() (loop.Config, error) {
-	if o.MaxTimers < 0 || o.MaxPosts < 0 || o.SlowCallback < 0 {
-		return loop.Config{}, errs.New(gpuring.ErrInvalid, "MaxTimers (%d), MaxPosts (%d) and SlowCallback (%v) cannot be negative",
-			o.MaxTimers, o.MaxPosts, o.SlowCallback)
+	if o.MaxTimers < 0 || o.MaxPosts < 0 || o.MaxPerDescriptor < 0 || o.SlowCallback < 0 {
+		return loop.Config{}, errs.New(gpuring.ErrInvalid, "MaxTimers (%d), MaxPosts (%d), MaxPerDescriptor (%d) and SlowCallback (%v) cannot be negative",
+			o.MaxTimers, o.MaxPosts, o.MaxPerDescriptor, o.SlowCallback)
 	}
 	return loop.Config{
 		Backend:      o.Backend,
@@ -63,6 +67,8 @@ func (o Options) config() (loop.Config, error) {
 		MaxTimers:    cmp.Or(o.MaxTimers, 1<<22),
 		MaxPosts:     cmp.Or(o.MaxPosts, 1<<20),
 		SlowCallback: cmp.Or(o.SlowCallback, 10*time.Millisecond),
+
+		MaxPerDescriptor: o.MaxPerDescriptor,
 	}, nil
 }
 

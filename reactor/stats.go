@@ -7,12 +7,13 @@ import (
 	"github.com/gpuring/gpuring/internal/loop"
 )
 
-// Stats is a snapshot of a reactor. All but Timers only grow. A device has
-// statistics of its own.
+// Stats is a snapshot of a reactor. All but Timers and PendingIO only grow. A
+// device has statistics of its own.
 type Stats struct {
-	Backend  string
-	Fallback string // why another backend runs than was asked for, or ""
-	Timers   int    // pending
+	Backend   string
+	Fallback  string // why another backend runs than was asked for, or ""
+	Timers    int    // pending
+	PendingIO int    // unfinished operations on descriptors
 
 	Waits         Waits
 	Turns         uint64
@@ -49,8 +50,9 @@ func (Histogram) Bound(i int) time.Duration {
 func (r *Reactor) Stats() Stats {
 	l := r.loop
 	s := Stats{
-		Backend: r.Backend(),
-		Timers:  l.Timers(),
+		Backend:   r.Backend(),
+		Timers:    l.Timers(),
+		PendingIO: l.PendingIO(),
 		Waits: Waits{
 			Marks:       l.Waits[loop.MarkWait].Load(),
 			Timers:      l.Waits[loop.TimerWait].Load(),

@@ -49,10 +49,11 @@ func closeAll(fds ...int) {
 }
 
 // finish awaits an operation. A task that is told to end does not end the
-// operation with it, so that is cancelled here.
+// operation with it, so that is cancelled here, and awaited until its buffer is free.
 func finish(t *fill.Task, op *reactor.IO) (int, error) {
 	if err := t.Await(op.Op()); err != nil {
 		op.Cancel()
+		_ = t.Await(fill.WithoutCancel(op.Op()))
 		return 0, err
 	}
 	return op.Result()

@@ -36,6 +36,10 @@ type IO struct {
 	cause    atomic.Pointer[error] // why it is to end early
 	endBy    int64                 // under latch.mu
 
+	// Under hub.mu. hole is anyone's after the end.
+	older, newer *IO   // on its descriptor
+	hole         *hole // that it left, or failed behind
+
 	// The loop's, once it has taken the first errand. n is anyone's after the end.
 	kind       poller.Kind
 	fd, n      int
@@ -50,8 +54,8 @@ type errand struct {
 	cancel bool
 }
 
-// seat lends an IO its completion function, which would cost an allocation.
-type seat struct {
+// relay lends an IO its completion function, which would cost an allocation.
+type relay struct {
 	io   *IO
 	done func(int32)
 }
@@ -63,34 +67,24 @@ func (l *Loop) StartIO(kind poller.Kind, fd int, buf []byte) *IO {
 		o.n = -1
 	}
 	err := o.deadline.Init(l, (*expiry)(o))
-	switch h := o.deadline.hub; {
-	case err != nil:
-	case l.Virtual():
+	if err == nil && l.Virtual() {
 		err = errVirtualIO
-	default:
-		if err = errMaxIO; h.ios.Add(1) <= MaxIO {
-			err = h.send(errand{io: o})
-		}
-		if err != nil {
-			h.ios.Add(-1)
-		}
+	}
+	if err == nil {
+		err = o.deadline.hub.admit(o)
 	}
 	if err != nil {
 		o.latch.ended, o.latch.result, o.buf = true, err, nil
+	} else {
+		l.RingBy(0)
 	}
 	return o
 }
 
-func (h *hub) send(e errand) error {
-	h.mu.Lock()
-	err := h.err()
-	if err == nil {
-		h.errands = append(h.errands, e)
-		h.next.Store(0)
-	}
-	h.mu.Unlock()
-	h.loop.RingBy(0)
-	return err
+// queue needs mu, and is followed by RingBy.
+func (h *hub) queue(e errand) {
+	h.errands = append(h.errands, e)
+	h.next.Store(0)
 }
 
 // Op returns o as an awaitable.
@@ -103,6 +97,9 @@ func (o *IO) Result() (int, error) {
 	ended, err := o.latch.Poll(0)
 	switch {
 	case ended:
+		if o.hole != nil {
+			o.hole.known.Store(true)
+		}
 		return o.n, err
 	case o.kind == poller.Accept:
 		return -1, errUnfinished
@@ -132,7 +129,13 @@ func (o *IO) Cancel() { o.interrupt(&errIOCancelled) }
 
 func (o *IO) interrupt(cause *error) {
 	if ended, _ := o.latch.Poll(0); !ended && o.cause.CompareAndSwap(nil, cause) {
-		_ = o.deadline.hub.send(errand{o, true}) // a closing loop cancels everything
+		h := o.deadline.hub
+		h.mu.Lock()
+		if h.err() == nil { // a closing loop cancels everything
+			h.queue(errand{o, true})
+		}
+		h.mu.Unlock()
+		h.loop.RingBy(0)
 	}
 }
 
@@ -165,7 +168,10 @@ func (e *expiry) Look(now int64) {
 }
 
 func (o *IO) finish(err error) {
-	o.deadline.hub.ios.Add(-1)
+	h := o.deadline.hub
+	if closed := h.forget(o); closed != nil {
+		defer func() { go h.close(o.fd, closed) }()
+	}
 	o.latch.loop.Waits[DescriptorWait].Add(1)
 	o.latch.mu.Lock()
 	defer o.latch.mu.Unlock()
@@ -220,22 +226,22 @@ func (o *IO) proceed() {
 
 func (o *IO) submit() (err error) {
 	h := o.deadline.hub
-	var s *seat
-	if n := len(h.seats) - 1; n >= 0 {
-		s, h.seats = h.seats[n], h.seats[:n]
+	var s *relay
+	if n := len(h.relays) - 1; n >= 0 {
+		s, h.relays = h.relays[n], h.relays[:n]
 	} else {
-		s = h.newSeat()
+		s = h.newRelay()
 	}
 	s.io = o
 	o.token, err = o.latch.loop.Submit(poller.Request{Kind: o.kind, FD: o.fd, Buf: o.buf}, s.done)
 	return err
 }
 
-func (h *hub) newSeat() *seat {
-	s := new(seat)
+func (h *hub) newRelay() *relay {
+	s := new(relay)
 	s.done = func(result int32) {
 		o := s.io
-		s.io, h.seats = nil, append(h.seats, s)
+		s.io, h.relays = nil, append(h.relays, s)
 		o.completed(int(result))
 	}
 	return s
@@ -278,6 +284,9 @@ func (o *IO) failure(errno unix.Errno) error {
 // leave ends o, and returns the write whose turn that makes it, if any.
 func (o *IO) leave(err error) (turn *IO) {
 	if o.kind == poller.Write {
+		if err != nil && o.n > 0 {
+			o.deadline.hub.leaveHole(o, err)
+		}
 		switch writes := o.deadline.hub.writes; {
 		case o.next != nil:
 			o.next.prev = o.prev

@@ -39,6 +39,8 @@ type Config struct {
 	MaxTimers    int
 	MaxPosts     int
 	SlowCallback time.Duration
+
+	MaxPerDescriptor int // 0 for no limit
 }
 
 // Part is something that the loop looks after on a schedule.

@@ -28,8 +28,9 @@ type Watched interface {
 // Watch is a source's place in the loop's schedule. Unlike a Timer, it runs
 // before the callbacks of a turn, and is no part of the user's timers.
 type Watch struct {
-	hub   *hub
-	owner Watched
+	hub       *hub
+	owner     Watched
+	unlimited bool // it is not counted against MaxWatched
 
 	// Under hub.mu.
 	look   timerwheel.Timer[*Watch]
@@ -37,26 +38,31 @@ type Watch struct {
 	member int // its place in hub.held, from 1; 0 if it has none
 }
 
-// hub is the Part that serves a loop's words, descriptors and polled sources.
+// hub is the Part that serves a loop's words, descriptors, polled sources and selects.
 // A loop that has never had one does not pay for it.
 type hub struct {
 	loop    *Loop
 	next    atomic.Int64
 	failure atomic.Pointer[error]
-	ios     atomic.Int64 // accepted and not ended
 
 	mu      sync.Mutex
 	held    []*Watch
 	looks   timerwheel.Wheel[*Watch]
 	expects timerwheel.Wheel[struct{}]
 	errands []errand
+	limited int // of held, those that count against MaxWatched
+
+	// Also under mu.
+	ios         int // accepted and not ended
+	descriptors map[int]descriptor
+	holes       map[int]*hole
 
 	// The loop's. Work that is taken lives here, so that a Goexit loses none.
 	due     []*Watch
 	nextDue int
 	taken   []errand
 	writes  map[int]*IO // the last write of each descriptor that has any
-	seats   []*seat     // spare
+	relays  []*relay    // spare
 }
 
 // attaching keeps two goroutines from giving one loop two hubs.
@@ -81,7 +87,7 @@ func (l *Loop) hub() (*hub, error) {
 		attaching.Lock()
 		defer attaching.Unlock()
 		if h = l.attachedHub(); h == nil {
-			h = &hub{loop: l, writes: map[int]*IO{}}
+			h = &hub{loop: l, writes: map[int]*IO{}, descriptors: map[int]descriptor{}, holes: map[int]*hole{}}
 			h.next.Store(sys.Never)
 			return h, l.Attach(h)
 		}
@@ -184,8 +190,11 @@ func (k *Watch) Hold() error {
 	if err := h.err(); err != nil || k.member != 0 {
 		return err
 	}
-	if len(h.held) >= MaxWatched {
-		return errWatched
+	if !k.unlimited {
+		if h.limited >= MaxWatched {
+			return errWatched
+		}
+		h.limited++
 	}
 	h.held = append(h.held, k)
 	k.member = len(h.held)
@@ -201,6 +210,9 @@ func (k *Watch) Release() {
 		last := h.held[n]
 		h.held[k.member-1], last.member = last, k.member
 		h.held[n], h.held, k.member = nil, h.held[:n], 0
+		if !k.unlimited {
+			h.limited--
+		}
 	}
 	h.expects.Cancel(&k.expect)
 	if h.looks.Cancel(&k.look) {

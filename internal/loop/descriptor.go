@@ -1,0 +1,183 @@
+package loop
+
+import (
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/internal/loop/poller"
+)
+
+// descriptor is what a hub knows of a number that has unfinished operations, or
+// is being closed. Everything in this file is under hub.mu.
+type descriptor struct {
+	newest *IO
+	count  int
+	closed *Latch // made by CloseDescriptor
+}
+
+// hole is a write that ended part way. Later writes to its file are refused until
+// the program has taken the Result of one that failed, and so knows of it.
+type hole struct {
+	cause error
+	file  fileID // the program may close the descriptor itself, and the number come back
+	known atomic.Bool
+}
+
+type fileID struct{ device, inode uint64 }
+
+// identify asks the kernel's cache, where fstat might ask a file server.
+func identify(fd int) (id fileID, ok bool) {
+	var x unix.Statx_t
+	err := unix.Statx(fd, "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, unix.STATX_INO, &x)
+	return fileID{unix.Mkdev(x.Dev_major, x.Dev_minor), x.Ino}, err == nil
+}
+
+var errDescriptorClosed = errs.New(gpuring.ErrClosed, "the descriptor is closed")
+
+// PendingIO returns how many operations on descriptors are unfinished.
+func (l *Loop) PendingIO() int {
+	h := l.attachedHub()
+	if h == nil {
+		return 0
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.ios
+}
+
+// admit lists o and hands it to the loop, or says why not.
+func (h *hub) admit(o *IO) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	d, most := h.descriptors[o.fd], h.loop.config.MaxPerDescriptor
+	switch {
+	case h.err() != nil:
+		return h.err()
+	case d.closed != nil:
+		return errDescriptorClosed
+	case h.behindHole(o):
+		return o.hole.cause
+	case most > 0 && d.count >= most:
+		return errs.New(gpuring.ErrLimit, "%d operations on descriptor %d are unfinished, which is Options.MaxPerDescriptor", most, o.fd)
+	case h.ios >= MaxIO:
+		return errMaxIO
+	}
+	if o.older = d.newest; o.older != nil {
+		o.older.newer = o
+	}
+	h.descriptors[o.fd] = descriptor{newest: o, count: d.count + 1}
+	h.ios++
+	h.queue(errand{io: o})
+	return nil
+}
+
+func (h *hub) behindHole(o *IO) bool {
+	gap := h.holes[o.fd]
+	if gap == nil || o.kind != poller.Write {
+		return false
+	}
+	if file, ok := identify(o.fd); gap.known.Load() || !ok || file != gap.file {
+		delete(h.holes, o.fd)
+		return false
+	}
+	o.hole = gap
+	return true
+}
+
+// leaveHole fails the writes behind o, which ends with only part of its bytes sent.
+func (h *hub) leaveHole(o *IO, cause error) {
+	gap := &hole{cause: errs.New(gpuring.ErrIO,
+		"nothing was written to descriptor %d, because an earlier write ended after %d of its %d bytes: %w", o.fd, o.n, o.n+len(o.buf), cause)}
+	gap.file, _ = identify(o.fd)
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.err() != nil { // they all end with that
+		return
+	}
+	h.holes[o.fd], o.hole = gap, gap
+	for later := o.newer; later != nil; later = later.newer {
+		if later.kind == poller.Write && later.cause.CompareAndSwap(nil, &gap.cause) {
+			later.hole = gap
+		}
+	}
+}
+
+// forget undoes admit. If that was the last that a close waited for, it returns its latch.
+func (h *hub) forget(o *IO) (closed *Latch) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	d := h.descriptors[o.fd]
+	if o.older != nil {
+		o.older.newer = o.newer
+	}
+	if o.newer != nil {
+		o.newer.older = o.older
+	} else {
+		d.newest = o.older
+	}
+	o.older, o.newer = nil, nil
+	h.ios--
+	if d.count--; d.count == 0 && d.closed == nil {
+		delete(h.descriptors, o.fd)
+		return nil
+	}
+	if h.descriptors[o.fd] = d; d.count > 0 {
+		return nil
+	}
+	return d.closed
+}
+
+// CloseDescriptor ends the operations on fd and then closes it. It does so on a
+// loop that is closing or closed too.
+func (l *Loop) CloseDescriptor(fd int) Op {
+	switch {
+	case l.Virtual():
+		return l.Failed(errVirtualIO)
+	case l.Naive():
+		return l.Failed(errNoLoop)
+	}
+	h, _ := l.hub() // a closed loop's serves as well
+	h.mu.Lock()
+	d := h.descriptors[fd]
+	if d.closed == nil {
+		d.closed = &Latch{loop: l}
+		h.descriptors[fd] = d
+		for o := d.newest; o != nil; o = o.older {
+			if o.cause.CompareAndSwap(nil, &errDescriptorClosed) && h.err() == nil {
+				h.queue(errand{o, true})
+			}
+		}
+		if d.count == 0 {
+			go h.close(fd, d.closed)
+		}
+	}
+	h.mu.Unlock()
+	l.RingBy(0)
+	return Op{src: d.closed}
+}
+
+// close runs on a goroutine, since the last close of a socket may linger.
+//
+// The number is freed and forgotten in one step: a moment earlier an operation
+// could begin on this file, and a moment later one on the next could be refused.
+// A duplicate keeps the lingering out of that step.
+func (h *hub) close(fd int, closed *Latch) {
+	last, unspared := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	h.mu.Lock()
+	err := unix.Close(fd)
+	delete(h.descriptors, fd)
+	delete(h.holes, fd)
+	h.mu.Unlock()
+	if unspared == nil {
+		if late := unix.Close(last); err == nil {
+			err = late
+		}
+	}
+	if err != nil {
+		err = errs.New(gpuring.ErrIO, "closing descriptor %d: %w", fd, err)
+	}
+	closed.End(err)
+}

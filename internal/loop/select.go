@@ -1,0 +1,275 @@
+package loop
+
+import (
+	"context"
+
+	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/errs"
+)
+
+// derived is a Latch that something else ends, and that follows it only while it
+// is awaited itself. So one that is dropped leaves nothing behind.
+type derived struct {
+	Latch
+	watch Watch // held while awaited, to hear of Close without the loop's thread
+	from  origin
+	waits int // under mu
+}
+
+// origin is what ends a derived. Its methods need mu.
+type origin interface {
+	// check ends the latch if that is due, without entering a driver.
+	check()
+	follow() error
+	unfollow()
+}
+
+func (d *derived) init(l *Loop, from origin) error {
+	d.loop, d.from, d.watch.unlimited = l, from, true
+	return d.watch.Init(l, d)
+}
+
+// over reports whether d has ended, as it does with its loop. It needs mu.
+func (d *derived) over() bool {
+	if !d.ended {
+		d.from.check()
+	}
+	if err := d.watch.hub.err(); err != nil {
+		d.finish(err)
+	}
+	return d.ended
+}
+
+// finish needs mu.
+func (d *derived) finish(result error) {
+	if !d.ended && d.waits > 0 {
+		d.rest()
+	}
+	d.end(result)
+}
+
+func (d *derived) rest() {
+	d.waits = 0
+	d.from.unfollow()
+	d.watch.Release()
+}
+
+func (d *derived) Poll(uint64) (bool, error) { return d.Known(0) }
+
+func (d *derived) Known(uint64) (bool, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.over(), d.result
+}
+
+func (d *derived) Subscribe(_ uint64, w *Waiter) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.over() {
+		d.loop.Deliver(w, d.result)
+		return nil
+	}
+	if d.waits == 0 {
+		err := d.watch.Hold()
+		if err == nil {
+			err = d.from.follow()
+		}
+		if err != nil {
+			d.rest()
+			return err
+		}
+	}
+	d.waits++
+	d.waiters.Push(w)
+	return nil
+}
+
+func (d *derived) Unsubscribe(_ uint64, w *Waiter) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.ended {
+		return false
+	}
+	d.waiters.Remove(w)
+	if d.waits--; d.waits == 0 {
+		d.rest()
+	}
+	return true
+}
+
+func (*derived) Look(int64) {}
+
+func (d *derived) Fail(error) { _, _ = d.Known(0) }
+
+// contextEnd is the Source of a context's end.
+type contextEnd struct {
+	derived
+	ctx  context.Context //nolint:containedctx // it is what is awaited
+	stop func() bool
+}
+
+// Done returns the Op that ends with ctx.
+func (l *Loop) Done(ctx context.Context) Op {
+	if ctx == nil {
+		return l.Failed(ErrNilContext)
+	}
+	c := &contextEnd{ctx: ctx}
+	if err := c.init(l, c); err != nil {
+		return l.Failed(err)
+	}
+	return Op{src: c}
+}
+
+func (c *contextEnd) check() {
+	if err := c.ctx.Err(); err != nil {
+		c.finish(errs.Interrupted(err))
+	}
+}
+
+func (c *contextEnd) follow() error {
+	c.stop = context.AfterFunc(c.ctx, func() { _, _ = c.Known(0) })
+	return nil
+}
+
+func (c *contextEnd) unfollow() {
+	if c.stop != nil {
+		c.stop()
+		c.stop = nil
+	}
+}
+
+// selection is the Source that ends with the first of several.
+type selection struct {
+	derived
+	cases  []selectCase
+	winner int // under mu; -1 until a case has won
+}
+
+type selectCase struct {
+	op         Op
+	waiter     Waiter
+	subscribed bool // or its result is on the way; under selection.mu
+}
+
+// Select returns the Op that ends with the first of n ops to end.
+func (l *Loop) Select(n int, op func(int) Op) Op {
+	if n == 0 {
+		return l.Failed(errs.New(gpuring.ErrInvalid, "Select was given nothing to wait for"))
+	}
+	s := &selection{cases: make([]selectCase, n), winner: -1}
+	for i := range s.cases {
+		o := op(i).bare()
+		if o.src == nil || o.src.Loop() != l {
+			return l.Failed(errs.New(gpuring.ErrInvalid, "op %d of Select is the zero Op, or belongs to another reactor", i))
+		}
+		s.cases[i].op = o
+	}
+	if err := s.init(l, s); err != nil {
+		return l.Failed(err)
+	}
+	return Op{src: s}
+}
+
+// Index returns which case of a Select has ended it, or -1.
+func (o Op) Index() int {
+	s, ok := o.bare().src.(*selection)
+	if !ok {
+		return -1
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.winner
+}
+
+// bare returns o without what another package has wrapped its source in.
+func (o Op) bare() Op {
+	if wrapper, ok := o.src.(interface{ Unwrap() Source }); ok {
+		o.src = wrapper.Unwrap()
+	}
+	return o
+}
+
+// known is Poll from what has been seen already.
+func (o Op) known() (done bool, err error) {
+	if k, ok := o.src.(interface{ Known(uint64) (bool, error) }); ok {
+		return k.Known(o.id)
+	}
+	return o.src.Poll(o.id)
+}
+
+func (s *selection) check() { s.checkBefore(len(s.cases)) }
+
+func (s *selection) checkBefore(n int) {
+	for i := 0; i < n && !s.ended; i++ {
+		if done, err := s.cases[i].op.known(); done {
+			s.win(i, err)
+		}
+	}
+}
+
+func (s *selection) win(i int, result error) {
+	if !s.ended {
+		s.winner = i
+		s.finish(result)
+	}
+}
+
+// Poll asks the cases under no lock, since a driver may not return.
+func (s *selection) Poll(uint64) (bool, error) { return s.ask(Op.poll) }
+
+func (s *selection) Glance(uint64) (bool, error) { return s.ask(Op.glance) }
+
+func (o Op) poll() (bool, error) { return o.src.Poll(o.id) }
+
+func (s *selection) ask(look func(Op) (bool, error)) (bool, error) {
+	if ended, err := s.Latch.Poll(0); ended {
+		return true, err
+	}
+	for i := range s.cases {
+		if done, _ := look(s.cases[i].op); done {
+			break
+		}
+	}
+	return s.Known(0)
+}
+
+func (s *selection) Predict(uint64) (first int64, known bool) {
+	for i := range s.cases {
+		o := s.cases[i].op
+		if at, ok := o.src.Predict(o.id); ok && (!known || at < first) {
+			first, known = at, true
+		}
+	}
+	return first, known
+}
+
+func (s *selection) follow() error {
+	for i := range s.cases {
+		c := &s.cases[i]
+		if c.subscribed {
+			continue
+		}
+		if c.waiter.Fn == nil {
+			c.waiter.Fn = func(result error) {
+				s.mu.Lock()
+				defer s.mu.Unlock()
+				c.subscribed = false
+				s.checkBefore(i)
+				s.win(i, result)
+			}
+		}
+		if err := c.op.src.Subscribe(c.op.id, &c.waiter); err != nil {
+			return err
+		}
+		c.subscribed = true
+	}
+	return nil
+}
+
+func (s *selection) unfollow() {
+	for i := range s.cases {
+		if c := &s.cases[i]; c.subscribed && c.op.src.Unsubscribe(c.op.id, &c.waiter) {
+			c.subscribed = false
+		}
+	}
+}

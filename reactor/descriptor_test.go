@@ -1,0 +1,177 @@
+package reactor_test
+
+import (
+	"bytes"
+	"io"
+	"os"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/reactor"
+)
+
+// tooMuch is more than a socket takes while its peer does not read.
+var tooMuch = bytes.Repeat([]byte{'a'}, 2<<20)
+
+// connection is socketPair with our end left for the test to close.
+func connection(t testing.TB) (ours, theirs int) {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	return fds[0], keepFD(t, fds[1], err)
+}
+
+func TestAClientThatDoesNotReadUsesUpOnlyItsOwnLimit(t *testing.T) {
+	overThreads(t, reactor.Options{MaxPerDescriptor: 3}, func(t *testing.T, s *subject) {
+		deaf, _ := connection(t)
+		other, _ := socketPair(t)
+		s.Write(deaf, tooMuch)
+		s.Read(deaf, make([]byte, 1))
+		last := s.Write(deaf, tooMuch)
+		for range 1 << 16 {
+			s.Write(deaf, tooMuch)
+		}
+		_, err := s.Write(deaf, tooMuch).Result()
+		s.wantCode(gpuring.ErrLimit, err)
+		require.ErrorContains(t, err, "MaxPerDescriptor")
+		require.Equal(t, 3, s.Stats().PendingIO)
+		requireIO(t, s.Write(other, []byte("x")), 1, nil)
+
+		last.Cancel()
+		requireIO(t, last, 0, gpuring.ErrCancelled)
+		requirePending(t, s.Write(deaf, tooMuch).Op())
+		require.NoError(t, s.CloseDescriptor(deaf).Wait(s.ctx()))
+		require.Zero(t, s.Stats().PendingIO)
+	})
+}
+
+func TestNothingIsWrittenBehindAHole(t *testing.T) {
+	for name, way := range map[string]struct {
+		end  func(*reactor.IO)
+		want error
+	}{
+		"cancel":   {(*reactor.IO).Cancel, gpuring.ErrCancelled},
+		"deadline": {func(o *reactor.IO) { o.SetDeadline(time.Now()) }, os.ErrDeadlineExceeded},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onSourceBackends(t, func(t *testing.T, r *reactor.Reactor) {
+				ours, theirs := socketPair(t)
+				first := r.Write(ours, tooMuch)
+				behind := []*reactor.IO{r.Write(ours, []byte("b")), r.Write(ours, []byte("c"))}
+				read := r.Read(ours, make([]byte, 1))
+				requireIO(t, r.Readable(theirs), 0, nil)
+				way.end(first)
+				require.ErrorIs(t, first.Op().Wait(sourceContext(t)), way.want)
+				behind = append(behind, r.Write(ours, []byte("d"))) // as by one who has not heard
+				for _, o := range behind {
+					requireIO(t, o, 0, gpuring.ErrIO)
+					requireIO(t, o, 0, way.want)
+				}
+				requireIO(t, r.Write(theirs, []byte("x")), 1, nil)
+				requireIO(t, read, 1, nil)
+
+				sent, _ := first.Result()
+				require.Positive(t, sent)
+				rest := r.Write(ours, tooMuch[sent:])
+				require.NoError(t, rest.Op().OnDone(func(error) { _ = unix.Shutdown(ours, unix.SHUT_WR) }))
+				require.True(t, bytes.Equal(tooMuch, readToEnd(t, r, theirs)))
+			})
+		})
+	}
+}
+
+func TestAHoleDoesNotPassToTheNextFileOfThatNumber(t *testing.T) {
+	onSourceBackends(t, func(t *testing.T, r *reactor.Reactor) {
+		ours, theirs := socketPair(t)
+		first := r.Write(ours, tooMuch)
+		requireIO(t, r.Readable(theirs), 0, nil)
+		first.Cancel()
+		require.Error(t, first.Op().Wait(sourceContext(t)))
+		next, _ := socketPair(t)
+		require.NoError(t, unix.Dup3(next, ours, unix.O_CLOEXEC))
+		requireIO(t, r.Write(ours, []byte("new")), 3, nil)
+	})
+}
+
+func TestCloseDescriptorEndsItsOperationsAndThenCloses(t *testing.T) {
+	overThreads(t, reactor.Options{}, func(t *testing.T, s *subject) {
+		ours, theirs := connection(t)
+		pending := []*reactor.IO{s.Write(ours, tooMuch), s.Write(ours, []byte("b")), s.Read(ours, make([]byte, 1)), s.Readable(ours)}
+		requireIO(t, s.Readable(theirs), 0, nil)
+		release := s.jam()
+		pending = append(pending, s.Write(ours, []byte("c")))
+		closed := s.CloseDescriptor(ours)
+		require.Equal(t, closed, s.CloseDescriptor(ours))
+		requireEnded(t, s.Read(ours, make([]byte, 1)).Op(), gpuring.ErrClosed)
+		requirePending(t, closed)
+		release()
+
+		require.NoError(t, closed.Wait(s.ctx()))
+		for _, o := range pending {
+			done, err := o.Op().Poll()
+			require.True(t, done)
+			s.wantCode(gpuring.ErrClosed, err)
+		}
+		sent, _ := pending[0].Result()
+		require.True(t, bytes.Equal(tooMuch[:sent], readToEnd(t, s.Reactor, theirs)))
+		err := s.CloseDescriptor(-1).Wait(s.ctx())
+		s.wantCode(gpuring.ErrIO, err)
+		require.ErrorIs(t, err, unix.EBADF)
+	})
+}
+
+// The numbers are handed out again at once, to connections that must be served.
+func TestClosedNumbersAreReused(t *testing.T) {
+	overThreads(t, reactor.Options{}, func(t *testing.T, s *subject) {
+		ctx := s.ctx()
+		var all sync.WaitGroup
+		for range 4 {
+			all.Go(func() {
+				for range 50 {
+					fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+					assert.NoError(t, err)
+					s.Read(fds[0], make([]byte, 1))
+					peer := s.Read(fds[1], make([]byte, 1))
+					closed := s.CloseDescriptor(fds[0])
+					_, err = peer.Wait(ctx)
+					assert.Same(t, io.EOF, err)
+					assert.NoError(t, reactor.WaitAll(ctx, closed, s.CloseDescriptor(fds[1])))
+				}
+			})
+		}
+		all.Wait()
+	})
+}
+
+func TestCloseDescriptorAroundTheReactorsClose(t *testing.T) {
+	overThreads(t, reactor.Options{}, func(t *testing.T, s *subject) {
+		var ours [3]int
+		for i := range ours {
+			ours[i], _ = connection(t) // the subject counts what is left open
+			s.Read(ours[i], make([]byte, 1))
+		}
+		reachKernel(t, s.Reactor)
+		var closed []reactor.Op
+		require.NoError(t, s.onLoop(func() error {
+			closed = append(closed, s.CloseDescriptor(ours[0]))
+			err := s.Close(t.Context())
+			closed = append(closed, s.CloseDescriptor(ours[1]))
+			return err
+		}))
+		s.close()
+		for _, op := range append(closed, s.CloseDescriptor(ours[2])) {
+			require.NoError(t, op.Wait(s.ctx()))
+		}
+	})
+
+	unused := newSubject(t, reactor.Options{Backend: "epoll"})
+	unused.close()
+	ours, _ := connection(t)
+	requireEnded(t, sourceReactor(t, "virtual").CloseDescriptor(ours), gpuring.ErrUnsupported)
+	requireEnded(t, sourceReactor(t, "naive").CloseDescriptor(ours), gpuring.ErrNoLoop)
+	require.NoError(t, unused.CloseDescriptor(ours).Wait(unused.ctx()))
+}
