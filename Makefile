@@ -1,12 +1,14 @@
 GO ?= go
 LINT_VERSION := v2.15.0
 APIDIFF_VERSION := v0.0.0-20261121134650-e1094eeca1b5
+NEXT_GO := go1.27.5
+KERNELS ?= 6.12 6.1 5.10
 TOOLS := $(CURDIR)/build/tools
 
 # The packages that need no cgo.
 PURE = $(shell CGO_ENABLED=0 $(GO) list -e ./... | grep -v -e /api$$ -e /capi -e /internal/testing/abi)
 
-.PHONY: run test test-epoll test-arm64 test-outside lint abi api api-baseline clean
+.PHONY: run test test-epoll test-arm64 test-kernels test-next-go test-outside lint abi api api-baseline clean
 
 # A comparison of the ways of waiting: on the GPU if there is one, else simulated.
 run:
@@ -29,6 +31,14 @@ test-arm64:
 	GPURING_TEST_EMULATED=1 G_SLICE=always-malloc CGO_ENABLED=0 GOARCH=arm64 GOMAXPROCS=2 \
 		$(GO) test -timeout 10m -exec 'taskset -c $(CORE) qemu-aarch64' \
 		$(filter-out %/bench %/cmd/gpuring %/server/load,$(PURE))
+
+# Debian's kernels, booted under QEMU. Needs qemu-system-x86, cpio and apt.
+test-kernels:
+	GO=$(GO) internal/testing/kernels/run.sh $(KERNELS)
+
+# What rests on the runtime, with the other supported release of Go, which the go command fetches.
+test-next-go:
+	GOTOOLCHAIN=$(NEXT_GO) $(GO) test -timeout 20m ./internal/sys/... ./internal/loop/... ./ring ./reactor ./fill ./gpu/... ./capi
 
 # The README's first program, in a module of its own.
 test-outside:
