@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -92,6 +93,26 @@ func TestOursAppearOnEachBackend(t *testing.T) {
 	require.Equal(t, []string{"jitter wait epoll", "jitter wait naive", "jitter ondone epoll", "jitter spin none"}, rows)
 }
 
+const trace = "../internal/workload/testdata/llama-decode.tsv"
+
+func TestATraceTakesThePlaceOfTheDefaultScenarios(t *testing.T) {
+	rows, _, err := mocked(t, "-method spin -replay "+trace)
+	require.NoError(t, err)
+	require.Equal(t, []string{"replay-llama-decode spin none"}, rows)
+	rows, _, err = mocked(t, "-method spin -scenario drift -replay "+trace)
+	require.NoError(t, err)
+	require.Equal(t, []string{"drift spin none", "replay-llama-decode spin none"}, rows)
+}
+
+func TestOnlyAllBringsInTheMethodsThatAreTold(t *testing.T) {
+	for args, told := range map[string]bool{"": false, "-method=all": true} {
+		o, err := parse(strings.Fields(args), io.Discard)
+		require.NoError(t, err)
+		require.True(t, slices.ContainsFunc(o.methods, func(m method.Method) bool { return m.Name == "nap-poll" }))
+		require.Equal(t, told, slices.ContainsFunc(o.methods, func(m method.Method) bool { return m.Name == "oracle" }))
+	}
+}
+
 func TestADeadChildLosesOnlyItsRow(t *testing.T) {
 	rows, _, err := mocked(t, "-scenario steady-1ms,idle -method hostfunc,spin")
 	require.ErrorContains(t, err, "steady-1ms: the process for hostfunc died (exit status 2)")
@@ -110,32 +131,35 @@ func TestAHungChildIsKilled(t *testing.T) {
 
 func TestBadInputIsRefusedBeforeAnythingRuns(t *testing.T) {
 	for args, cause := range map[string]string{
-		"-scenario fast":                       `no scenario "fast"`,
-		"-scenario ,":                          "-scenario names nothing",
-		"-method spin,nap":                     `no method "nap"`,
-		"-method spin, wait":                   `"wait" is none`,
-		"-device tpu":                          `no device kind "tpu"`,
-		"-backend epoll,kqueue":                `no backend "kqueue"`,
-		"-plan flag:park=1":                    "park",
-		"-duration 5":                          `-duration "5"`,
-		"-duration -1s":                        `-duration "-1s"`,
-		"-duration 1,5s":                       `-duration "1,5s"`,
-		"-duration 2ms":                        "each of 5 rounds",
-		"-duration 1h -scenario steady-1us":    "use more -rounds",
-		"-rounds 0":                            "-rounds 0",
-		"-duration 9ms -rounds 010":            "each of 10 rounds",
-		"-cores 099999":                        "-cores 99999",
-		"-rounds many":                         "-rounds",
-		"-cores -1":                            "-cores -1",
-		"-cores 99999":                         "-cores 99999",
-		"-backend naive -method ondone":        "needs a loop",
-		"-method fill":                         "runs in none",
-		"-scenario fill -method wait":          "runs in none",
-		"-scenario fill,idle -method blocking": "scenario fill has none",
-		"-from rows -rounds 2":                 "-rounds cannot go with it",
-		"-from " + t.TempDir() + "/absent":     "no such file",
-		"-svg " + t.TempDir() + "/absent/x":    "-svg",
-		"-fast":                                "-fast",
+		"-scenario fast":                         `no scenario "fast"`,
+		"-scenario ,":                            "-scenario names nothing",
+		"-method spin,nap":                       `no method "nap"`,
+		"-method spin, wait":                     `"wait" is none`,
+		"-device tpu":                            `no device kind "tpu"`,
+		"-backend epoll,kqueue":                  `no backend "kqueue"`,
+		"-plan flag:park=1":                      "park",
+		"-duration 5":                            `-duration "5"`,
+		"-duration -1s":                          `-duration "-1s"`,
+		"-duration 1,5s":                         `-duration "1,5s"`,
+		"-duration 2ms":                          "each of 5 rounds",
+		"-duration 1h -scenario steady-1us":      "use more -rounds",
+		"-rounds 0":                              "-rounds 0",
+		"-duration 9ms -rounds 010":              "each of 10 rounds",
+		"-cores 099999":                          "-cores 99999",
+		"-rounds many":                           "-rounds",
+		"-cores -1":                              "-cores -1",
+		"-cores 99999":                           "-cores 99999",
+		"-backend naive -method ondone":          "needs a loop",
+		"-method fill":                           "runs in none",
+		"-scenario fill -method wait":            "runs in none",
+		"-scenario fill,idle -method blocking":   "scenario fill has none",
+		"-from rows -rounds 2":                   "-rounds cannot go with it",
+		"-from " + t.TempDir() + "/absent":       "no such file",
+		"-svg " + t.TempDir() + "/absent/x":      "-svg",
+		"-replay " + t.TempDir() + "/absent":     "no such file",
+		"-replay bench_test.go":                  "-replay bench_test.go: line 1: the header has no column at_us",
+		"-replay " + trace + " -replay " + trace: "another trace has the name",
+		"-fast":                                  "-fast",
 	} {
 		_, log, err := mocked(t, args)
 		require.ErrorContains(t, err, cause, args)

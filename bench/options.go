@@ -27,6 +27,7 @@ import (
 
 const (
 	defaultScenarios = "steady-50us,steady-500us,steady-5ms,streams-64"
+	untold           = "untold" // stands for the methods that are told nothing of the work
 
 	maxRounds   = 1000
 	minSpan     = time.Millisecond
@@ -40,6 +41,7 @@ type options struct {
 	backends  []string // that run
 	fallbacks []error
 	plan      plan.Plan
+	traces    []string
 	scenarios []load.Scenario
 	methods   []method.Method
 	duration  time.Duration
@@ -68,7 +70,11 @@ func parse(args []string, help io.Writer) (*options, error) {
 	backends := f.String("backend", "io-uring", "the `backends` that our methods run on: io-uring, epoll, naive")
 	planText := f.String("plan", "auto", "the plan `text` of our methods")
 	scenarios := f.String("scenario", defaultScenarios, "`names`: all, "+strings.Join(load.Names, ", ")+",\nor any steady-<length>, long-<length>, streams-<count> or threads-<count>")
-	methods := f.String("method", "all", "`names`: all, "+strings.Join(method.Names(), ", "))
+	methods := f.String("method", untold, "`names`: "+untold+", all, "+strings.Join(method.Names(), ", "))
+	f.Func("replay", "run the trace in this `file` as a scenario; may be repeated", func(path string) error {
+		o.traces = append(o.traces, path)
+		return nil
+	})
 	duration := f.String("duration", "1s", "the measured `time` for each method and scenario, over all rounds")
 	f.IntVar(&o.rounds, "rounds", 5, "the `number` of rounds in which the methods take turns")
 	cores := f.Int("cores", 0, "run on this `number` of cores (default all)")
@@ -95,13 +101,15 @@ func parse(args []string, help io.Writer) (*options, error) {
 		})
 		return &o, err
 	}
+	named := len(o.traces) == 0 // a trace takes the place of the default scenarios
+	f.Visit(func(set *flag.Flag) { named = named || set.Name == "scenario" })
 	for _, check := range []func() error{
 		o.checkDevice,
 		func() error { return o.plan.UnmarshalText([]byte(*planText)) },
 		func() error { return o.setTime(*duration) },
 		func() error { return o.setCores(*cores) },
 		func() error { return o.setBackends(*backends) },
-		func() error { return o.setMatrix(*scenarios, *methods) },
+		func() error { return o.setMatrix(*scenarios, named, *methods) },
 	} {
 		if err := check(); err != nil {
 			return nil, err
@@ -190,17 +198,17 @@ func (o *options) setBackends(text string) error {
 	return nil
 }
 
-// expand reads a list in which "all" may stand, without repeats. named has the
+// expand reads a list in which the names of groups may stand, without repeats. named has the
 // items that were asked for by name.
-func expand[T any](flagName, text string, all []string, parse func(string) (T, error), nameOf func(T) string) (items, named []T, err error) {
+func expand[T any](flagName, text string, groups map[string][]string, parse func(string) (T, error), nameOf func(T) string) (items, named []T, err error) {
 	words, err := list(flagName, text)
 	if err != nil {
 		return nil, nil, err
 	}
 	for _, word := range words {
-		names, isAll := []string{word}, typed.Word(word) == "all"
-		if isAll {
-			names = all
+		names, isGroup := groups[typed.Word(word)]
+		if !isGroup {
+			names = []string{word}
 		}
 		for _, name := range names {
 			item, err := parse(name)
@@ -210,7 +218,7 @@ func expand[T any](flagName, text string, all []string, parse func(string) (T, e
 			if !slices.ContainsFunc(items, func(old T) bool { return nameOf(old) == nameOf(item) }) {
 				items = append(items, item)
 			}
-			if !isAll {
+			if !isGroup {
 				named = append(named, item)
 			}
 		}
@@ -220,12 +228,31 @@ func expand[T any](flagName, text string, all []string, parse func(string) (T, e
 
 // setMatrix chooses scenarios and methods. What "all" brings in is dropped
 // where it cannot run, and what was named must run.
-func (o *options) setMatrix(scenarioText, methodText string) error {
-	scenarios, namedScenarios, err := expand("scenario", scenarioText, load.Names, load.Parse, func(s load.Scenario) string { return s.Name })
+func (o *options) setMatrix(scenarioText string, useText bool, methodText string) error {
+	scenarios, namedScenarios, err := expand("scenario", scenarioText, map[string][]string{"all": load.Names}, load.Parse, func(s load.Scenario) string { return s.Name })
 	if err != nil {
 		return err
 	}
-	methods, namedMethods, err := expand("method", methodText, method.Names(), method.Parse, func(m method.Method) string { return m.Name })
+	if !useText {
+		scenarios, namedScenarios = nil, nil
+	}
+	for _, path := range o.traces {
+		s, err := load.Replay(path)
+		if err != nil {
+			return err
+		}
+		if slices.ContainsFunc(scenarios, func(old load.Scenario) bool { return old.Name == s.Name }) {
+			return errs.New(gpuring.ErrInvalid, "-replay %s: another trace has the name %s too", path, s.Name)
+		}
+		scenarios, namedScenarios = append(scenarios, s), append(namedScenarios, s)
+	}
+	groups := map[string][]string{"all": method.Names()}
+	for _, m := range method.All {
+		if !m.Told {
+			groups[untold] = append(groups[untold], m.Name)
+		}
+	}
+	methods, namedMethods, err := expand("method", methodText, groups, method.Parse, func(m method.Method) string { return m.Name })
 	if err != nil {
 		return err
 	}

@@ -76,6 +76,7 @@ func (o *options) run(ctx context.Context, p *progress, emit func([]report.Row) 
 			return errors.Join(append(failures, err)...)
 		}
 		for round := range o.rounds {
+			turn := worker.Turn{Scenario: s, Round: round, Span: o.span(), Script: s.Script(o.span(), round)}
 			// Each round starts one place later, so nobody always goes first.
 			for j := range entrants {
 				e := entrants[(j+round)%len(entrants)]
@@ -83,7 +84,7 @@ func (o *options) run(ctx context.Context, p *progress, emit func([]report.Row) 
 					continue
 				}
 				p.detail(fmt.Sprintf("%s, round %d/%d, %s", stage, round+1, o.rounds, e.name()))
-				err := e.take(ctx, worker.Turn{Scenario: s, Round: round, Span: o.span()})
+				err := e.take(ctx, turn)
 				if ctx.Err() != nil {
 					return errors.Join(append(failures, errInterrupted)...)
 				}
@@ -139,7 +140,7 @@ func (e *entrant) retire() {
 }
 
 func (e *entrant) take(ctx context.Context, t worker.Turn) error {
-	reply, err := e.child.ask(ctx, t, turnPatience+4*(t.Span+2*t.Scenario.Length))
+	reply, err := e.child.ask(ctx, t, turnPatience+4*(t.Span+2*(t.Scenario.Length+t.Scenario.Longest)))
 	if err != nil {
 		e.child, e.turns = nil, nil
 		return err

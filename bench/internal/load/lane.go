@@ -6,10 +6,11 @@ import (
 	"time"
 
 	"github.com/gpuring/gpuring/internal/sys"
+	"github.com/gpuring/gpuring/internal/workload"
 )
 
-// Lane is one stream's part of a run. A method calls Next and launches, until
-// Next refuses, and calls Done as it resumes from each wait, until Finished.
+// Lane is one stream's part of a run. A method calls Next, launches and calls
+// Launched, until Next refuses, and calls Done as it resumes from each wait, until Finished.
 // Those calls allocate nothing, and one goroutine makes them at a time.
 type Lane struct {
 	steps          []step
@@ -17,10 +18,11 @@ type Lane struct {
 	limit          time.Duration // no step begins later in the run than this
 	start          int64
 	launched, done int
+	hostWork       time.Duration
 }
 
 type step struct {
-	length           time.Duration
+	workload.Step
 	launchAt, doneAt int64
 }
 
@@ -28,7 +30,7 @@ type step struct {
 func newLane(lengths []time.Duration, depth int, limit time.Duration) *Lane {
 	l := &Lane{steps: make([]step, len(lengths)), depth: depth, limit: limit}
 	for i, length := range lengths {
-		l.steps[i].length = length
+		l.steps[i].Length = length
 	}
 	return l
 }
@@ -44,19 +46,37 @@ func Start(lanes []*Lane, now int64) {
 	}
 }
 
-// Next returns the length of the kernel to launch now, in nanoseconds, and the
-// slot below the scenario's depth that is free for it. The length is for the
-// kernel alone. Next refuses while the stream is full, and once the run is over.
-func (l *Lane) Next() (ns uint64, slot int, ok bool) {
+// Next does the host work that comes before a launch. It returns the step to
+// launch now, and the slot below the scenario's depth that is free for it. Next
+// refuses while the stream is full, and once the run is over.
+func (l *Lane) Next() (_ *workload.Step, slot int, ok bool) {
 	if l.launched == len(l.steps) || l.launched-l.done == l.depth ||
 		l.done > 0 && l.steps[l.done-1].doneAt-l.start >= int64(l.limit) {
-		return 0, 0, false
+		return nil, 0, false
 	}
 	s := &l.steps[l.launched]
 	slot = l.launched % l.depth
 	l.launched++
-	s.launchAt = sys.Now()
-	return uint64(s.length), slot, true
+	if s.launchAt = sys.Now(); s.Before > 0 {
+		s.launchAt = l.work(s.launchAt, s.launchAt+int64(s.Before))
+	}
+	return &s.Step, slot, true
+}
+
+// Launched does the host work between the last launch and its mark.
+func (l *Lane) Launched() {
+	if s := &l.steps[l.launched-1]; s.During > 0 {
+		l.work(sys.Now(), s.launchAt+int64(s.During))
+	}
+}
+
+// work keeps the thread busy, and returns the time.
+func (l *Lane) work(from, until int64) (now int64) {
+	for now = from; now < until; {
+		now = sys.Now()
+	}
+	l.hostWork += time.Duration(now - from)
+	return now
 }
 
 // Oldest returns the slot of the kernel to wait for.
@@ -76,6 +96,7 @@ type Outcome struct {
 	Steps            int
 	Rate, Ideal      float64 // steps a second: as run, and with no time between kernels
 	LateP50, LateP99 time.Duration
+	HostWork         time.Duration
 }
 
 // Sum returns the outcome of finished lanes. A lane's rate is over whole steps,
@@ -90,9 +111,10 @@ func Sum(lanes []*Lane) Outcome {
 		steps := l.steps[:l.done]
 		var work time.Duration
 		for _, s := range steps {
-			work += s.length
+			work += span(s.Step)
 		}
 		o.Steps += l.done
+		o.HostWork += l.hostWork
 		o.Rate += float64(l.done) / time.Duration(steps[l.done-1].doneAt-l.start).Seconds()
 		o.Ideal += float64(l.done) / work.Seconds()
 		late = appendLateness(late, steps, l.depth)
@@ -111,8 +133,8 @@ func appendLateness(late []time.Duration, steps []step, depth int) []time.Durati
 		gap = queueGap(steps)
 	}
 	for _, s := range steps {
-		late = append(late, time.Duration(s.doneAt-max(s.launchAt, end))-s.length)
-		end = min(max(s.launchAt, end+gap)+int64(s.length), s.doneAt)
+		late = append(late, time.Duration(s.doneAt-max(s.launchAt, end))-max(s.Length, s.During))
+		end = min(max(s.launchAt, end+gap)+int64(s.Length), s.doneAt)
 	}
 	return late
 }
@@ -126,7 +148,7 @@ func queueGap(steps []step) int64 {
 	if n < 2 {
 		return 0
 	}
-	length := int64(steps[0].length)
+	length := int64(steps[0].Length)
 	var gap int64
 	for range 4 { // which wait was the promptest depends on the gap
 		lag := func(i int) int64 { return steps[i].doneAt - int64(i)*(length+gap) }

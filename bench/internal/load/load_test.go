@@ -11,6 +11,7 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/sys"
 	"github.com/gpuring/gpuring/internal/testing/allocs"
+	"github.com/gpuring/gpuring/internal/workload"
 )
 
 func mustParse(t *testing.T, text string) Scenario {
@@ -21,7 +22,7 @@ func mustParse(t *testing.T, text string) Scenario {
 
 func lengthsOf(l *Lane) (lengths []time.Duration) {
 	for _, s := range l.steps {
-		lengths = append(lengths, s.length)
+		lengths = append(lengths, s.Length)
 	}
 	return lengths
 }
@@ -61,6 +62,35 @@ func TestLengths(t *testing.T) {
 	require.Equal(t, cycle, lengthsOf(mustParse(t, "shift").Lanes(ms, 0)[0]))
 	require.Equal(t, slices.Repeat(cycle, 2), lengthsOf(mustParse(t, "shift").Lanes(600*ms, 0)[0]))
 	require.Equal(t, []time.Duration{2 * time.Second}, lengthsOf(mustParse(t, "long").Lanes(time.Minute, 0)[0]))
+}
+
+func TestRoundsOfAScriptFollowEachOther(t *testing.T) {
+	var got []workload.Step
+	for round := range 3 {
+		part := mustParse(t, "grow").Script(50*ms, round)
+		got = slices.Concat(got, part.WarmUp, part.Steps)
+	}
+	for step := range workload.Shapes[4].Steps(1) {
+		require.Equal(t, step, got[0])
+		if got = got[1:]; len(got) == 0 {
+			break
+		}
+	}
+}
+
+func TestHostWorkIsDoneAndIsNoLateness(t *testing.T) {
+	_, lanes := Script{Steps: []workload.Step{{Before: ms, Length: us, During: 2 * ms}}}.Lanes()
+	start := sys.Now()
+	Start(lanes, start)
+	_, _, ok := lanes[0].Next()
+	require.True(t, ok)
+	lanes[0].Launched()
+	lanes[0].Done()
+	o, took := Sum(lanes), time.Duration(sys.Now()-start)
+	require.GreaterOrEqual(t, took, 3*ms)
+	require.Greater(t, o.HostWork, ms)
+	require.LessOrEqual(t, o.LateP50, took-3*ms)
+	require.InEpsilon(t, 1000.0/3, o.Ideal, 1e-9)
 }
 
 func TestLaneKeepsItsDepthAndDrains(t *testing.T) {

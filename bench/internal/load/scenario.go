@@ -13,6 +13,7 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/internal/typed"
+	"github.com/gpuring/gpuring/internal/workload"
 )
 
 const (
@@ -31,6 +32,7 @@ const (
 var Names = []string{
 	"steady-50us", "steady-500us", "steady-5ms", "jitter", "shift", "pipeline",
 	"streams-8", "streams-64", "threads-6", "busy", "long", "idle", "fill",
+	"long-tiny", "draft-check", "drift", "sizes", "grow", "host-work",
 }
 
 // Kind is a family of scenarios.
@@ -44,7 +46,8 @@ const (
 	Busy // Steady beside Noise
 	Long // one kernel, on a stream of which nothing has been learnt
 	Idle
-	Fill // Steady, with filler for the waiting thread
+	Fill     // Steady, with filler for the waiting thread
+	Scripted // a shape or a trace
 )
 
 // Scenario is one workload.
@@ -56,12 +59,21 @@ type Scenario struct {
 	Length  time.Duration // of the first stream's kernels; the mean where they vary
 	Spread  time.Duration // stream i's are longer by i/Streams of this
 	Locked  bool          // each stream's caller is locked to a thread, as one from C or Python is
+	Longest time.Duration // of a trace's steps
+
+	trace *[]workload.Step // stays in the process that read it
 }
 
 // Parse reads a scenario's name as people type it.
 func Parse(text string) (Scenario, error) {
 	word := Quantity(text)
 	s := Scenario{Name: word, Streams: 1, Depth: 1, Length: 500 * us}
+	for _, shape := range workload.Shapes {
+		if typed.Word(shape.Name) == word {
+			s.Name, s.Kind, s.Length = shape.Name, Scripted, ms
+			return s, nil
+		}
+	}
 	switch word {
 	case "jitter":
 		s.Kind, s.Length = Jitter, 2600*us
@@ -122,7 +134,7 @@ func Quantity(text string) string {
 }
 
 // WarmUp returns the lanes of the unmeasured start of a turn. The first on new
-// streams is long enough to fill an estimator's window.
+// streams is long enough to learn a length.
 func (s Scenario) WarmUp(first bool) []*Lane {
 	steps := time.Duration(3)
 	if first {

@@ -36,6 +36,7 @@ type Setup struct {
 type Device struct {
 	method Method
 	adopt  bool
+	plan   plan.Plan
 	locked bool // the scenario's callers are
 	driver driver.Driver
 	busy   driver.Function // for a rival
@@ -59,7 +60,7 @@ func Open(s Setup) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	d := &Device{method: m, adopt: s.Adopt}
+	d := &Device{method: m, adopt: s.Adopt, plan: s.Plan}
 	if m.Ours() {
 		return d, d.openOurs(name, s)
 	}

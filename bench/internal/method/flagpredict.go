@@ -1,11 +1,8 @@
 package method
 
 import (
-	"runtime"
 	"sync/atomic"
 	"unsafe"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/gpuring/gpuring/bench/internal/load"
 	"github.com/gpuring/gpuring/internal/driver"
@@ -19,6 +16,7 @@ import (
 // locked thread with no timer slack: one sleep to the predicted end less a
 // margin, then a spin on a word that the stream writes.
 type flagPredict struct {
+	exactThread
 	s        *rawStream
 	band     plan.Band
 	estimate predict.Estimate
@@ -42,15 +40,6 @@ func newFlagPredict(s *rawStream) (waiter, error) {
 		w.word, w.addr = (*uint64)(unsafe.Pointer(&mem[0])), addr
 	}
 	return w, s.makeEvents(driver.PlainEvent)
-}
-
-func (*flagPredict) own() (release func()) {
-	runtime.LockOSThread()
-	slack := sys.SetTimerSlack(1)
-	return func() {
-		sys.SetTimerSlack(slack)
-		runtime.UnlockOSThread()
-	}
 }
 
 func (w *flagPredict) mark(slot int) error {
@@ -80,8 +69,7 @@ func (w *flagPredict) wait(slot int) error {
 				hwpark.Pause()
 			}
 		} else if left := step.At - sys.Now(); left > 0 {
-			span := unix.NsecToTimespec(left)
-			_ = unix.Nanosleep(&span, nil) // after a signal the next step sleeps the rest
+			nanosleep(left) // after a signal the next step sleeps the rest
 		}
 	}
 }

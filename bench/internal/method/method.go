@@ -1,7 +1,7 @@
 // Package method is the ways of waiting that the benchmark compares, one a file.
 //
 // Ours use the public API with its defaults. The rivals sit directly on the
-// driver, with no reactor in their process. None is told a kernel's length.
+// driver, with no reactor in their process.
 package method
 
 import (
@@ -15,6 +15,7 @@ import (
 	"github.com/gpuring/gpuring/fill"
 	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/internal/typed"
+	"github.com/gpuring/gpuring/internal/workload"
 )
 
 // Spin is the method that the others are compared with.
@@ -25,6 +26,7 @@ type Method struct {
 	Name      string
 	NeedsLoop bool
 	Fills     bool // it runs in the fill scenario, and in no other
+	Told      bool // it is given points and rows, or lengths, so it is no part of the default run
 
 	ours  func(*Device, []*ourStream) (Runner, error)
 	rival func(*rawStream) (waiter, error)
@@ -34,13 +36,16 @@ type Method struct {
 var All = []Method{
 	{Name: "wait", ours: wait},
 	{Name: "ondone", ours: onDone, NeedsLoop: true},
+	{Name: "wait-rows", ours: telling(pointAndRows), Told: true},
 	{Name: "fill", ours: filling(fill.Options{}), NeedsLoop: true, Fills: true},
 	{Name: "fill-blind", ours: filling(fill.Options{IgnoreDeadlines: true}), NeedsLoop: true, Fills: true},
 	{Name: Spin, rival: newSpin},
 	{Name: "blocking", rival: newBlocking},
 	{Name: "hostfunc", rival: newHostFunc},
 	{Name: "sleep-poll", rival: newSleepPoll},
+	{Name: "nap-poll", rival: newNapPoll},
 	{Name: "flag-predict", rival: newFlagPredict},
+	{Name: "oracle", rival: newOracle, Told: true},
 }
 
 // Names lists the methods' names.
@@ -94,15 +99,15 @@ func (d *Device) eachLane(run func(i int, lane *load.Lane) error) Runner {
 
 // steps is a stream as straight-line code uses it.
 type steps interface {
-	submit(ns uint64, slot int) error
+	submit(lane *load.Lane, step *workload.Step, slot int) error
 	wait(slot int) error
 }
 
 // drive keeps s as full as the lane allows, until the lane has finished.
 func drive(s steps, lane *load.Lane) error {
 	for {
-		if ns, slot, ok := lane.Next(); ok {
-			if err := s.submit(ns, slot); err != nil {
+		if step, slot, ok := lane.Next(); ok {
+			if err := s.submit(lane, step, slot); err != nil {
 				return err
 			}
 			continue

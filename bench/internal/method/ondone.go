@@ -47,8 +47,8 @@ func (c *chain) done(err error) {
 }
 
 func (c *chain) feed() {
-	for ns, slot, ok := c.lane.Next(); ok; ns, slot, ok = c.lane.Next() {
-		err := c.stream.submit(ns, slot)
+	for step, slot, ok := c.lane.Next(); ok; step, slot, ok = c.lane.Next() {
+		err := c.stream.submit(c.lane, step, slot)
 		if err == nil {
 			err = c.stream.marks[slot].OnDone(c.callback)
 		}

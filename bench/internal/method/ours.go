@@ -3,13 +3,16 @@ package method
 import (
 	"github.com/gpuring/gpuring/bench/internal/load"
 	"github.com/gpuring/gpuring/gpu"
+	"github.com/gpuring/gpuring/internal/workload"
 )
 
 // ourStream is a stream of the library, with its marks in flight.
 type ourStream struct {
 	*gpu.Stream
-	kernel *gpu.Kernel
+	dev    *Device
 	marks  [load.MaxDepth]gpu.Mark
+	tell   func(*ourStream, *workload.Step) (gpu.Mark, error) // makes the mark, or is nil
+	points []*gpu.Point                                       // by kind of step
 }
 
 func (d *Device) prepareOurs(s load.Scenario) (Runner, error) {
@@ -20,7 +23,7 @@ func (d *Device) prepareOurs(s load.Scenario) (Runner, error) {
 			return nil, err
 		}
 		d.later(stream.Close)
-		streams[i] = &ourStream{Stream: stream, kernel: d.kernel}
+		streams[i] = &ourStream{Stream: stream, dev: d}
 	}
 	return d.method.ours(d, streams)
 }
@@ -37,9 +40,14 @@ func (d *Device) ourStream() (*gpu.Stream, error) {
 }
 
 // submit launches a kernel and marks it.
-func (s *ourStream) submit(ns uint64, slot int) error {
-	err := s.Launch(s.kernel, gpu.Shape{}, ns, 0, 0)
-	if err == nil {
+func (s *ourStream) submit(lane *load.Lane, step *workload.Step, slot int) error {
+	err := s.Launch(s.dev.kernel, gpu.Shape{}, uint64(step.Length), 0, 0)
+	if err != nil {
+		return err
+	}
+	if lane.Launched(); s.tell != nil {
+		s.marks[slot], err = s.tell(s, step)
+	} else {
 		s.marks[slot], err = s.Mark()
 	}
 	return err

@@ -1,8 +1,11 @@
 package method
 
 import (
+	"time"
+
 	"github.com/gpuring/gpuring/bench/internal/load"
 	"github.com/gpuring/gpuring/internal/driver"
+	"github.com/gpuring/gpuring/internal/workload"
 )
 
 // waiter is a rival's way of waiting on one stream.
@@ -15,10 +18,16 @@ type waiter interface {
 // threadOwner is a waiter that needs its goroutine's thread set up.
 type threadOwner interface{ own() (release func()) }
 
+// toldWaiter is a waiter that is given each length.
+type toldWaiter interface {
+	launched(slot int, length time.Duration)
+}
+
 // rawStream is a stream of the driver, and a rival's waiter on it.
 type rawStream struct {
 	*Device
 	waiter
+	told   toldWaiter // the waiter, or nil
 	handle driver.Stream
 	depth  int
 	launch driver.Launch
@@ -37,6 +46,7 @@ func (d *Device) prepareRival(s load.Scenario) (Runner, error) {
 		if stream.waiter, err = d.method.rival(stream); err != nil {
 			return nil, err
 		}
+		stream.told, _ = stream.waiter.(toldWaiter)
 		streams[i] = stream
 	}
 	return d.eachLane(func(i int, lane *load.Lane) error {
@@ -47,11 +57,15 @@ func (d *Device) prepareRival(s load.Scenario) (Runner, error) {
 	}), nil
 }
 
-func (s *rawStream) submit(ns uint64, slot int) error {
-	s.launch.Args[0] = ns
+func (s *rawStream) submit(lane *load.Lane, step *workload.Step, slot int) error {
+	s.launch.Args[0] = uint64(step.Length)
 	if err := s.driver.Launch(s.handle, &s.launch); err != nil {
 		return err
 	}
+	if s.told != nil {
+		s.told.launched(slot, step.Length)
+	}
+	lane.Launched()
 	return s.mark(slot)
 }
 

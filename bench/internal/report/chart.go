@@ -55,6 +55,10 @@ var looks = map[string]look{
 	"blocking":     {"#c98400", triangle},
 	"hostfunc":     {"#a371f7", wedge},
 	"sleep-poll":   {"#808a96", circle},
+	"nap-poll":     {"#8a6d3b", wedge},
+	"oracle":       {"#808a96", triangle},
+	"wait-rows":    {"#2f81f7", square},
+	"wait-expect":  {"#2f81f7", triangle},
 	"flag-predict": {"#db61a2", diamond},
 }
 

@@ -23,6 +23,7 @@ type Turn struct {
 	Scenario load.Scenario
 	Round    int
 	Span     time.Duration
+	Script   load.Script // of a Scripted scenario
 }
 
 // Reply answers a Setup with the first two groups, and a Turn with all three.
@@ -35,7 +36,7 @@ type Reply struct {
 	Threads, DriverThreads int
 
 	load.Outcome
-	Wall, CPU time.Duration // CPU leaves out Counters.SimCPU
+	Wall, CPU time.Duration // CPU leaves out Counters.SimCPU and HostWork
 	Counters  method.Counters
 }
 
@@ -104,10 +105,14 @@ func (w *worker) take(t Turn) (_ Reply, err error) {
 		}
 		w.scenario = s
 	}
-	warmUp := s.WarmUp(first)
-	var lanes []*load.Lane
-	if s.Kind != load.Idle {
-		lanes = s.Lanes(t.Span, t.Round)
+	var warmUp, lanes []*load.Lane
+	switch s.Kind {
+	case load.Scripted:
+		warmUp, lanes = t.Script.Lanes()
+	case load.Idle:
+		warmUp = s.WarmUp(first)
+	default:
+		warmUp, lanes = s.WarmUp(first), s.Lanes(t.Span, t.Round)
 	}
 	if s.Kind == load.Busy {
 		defer load.Noise()()
@@ -143,6 +148,7 @@ func (w *worker) measure(lanes []*load.Lane, run method.Runner) (Reply, error) {
 
 	r, err := w.describe()
 	r.Counters = after.Since(before)
-	r.Outcome, r.Wall, r.CPU = load.Sum(lanes), wall, max(0, cpu-r.Counters.SimCPU)
+	r.Outcome, r.Wall = load.Sum(lanes), wall
+	r.CPU = max(0, cpu-r.Counters.SimCPU-r.HostWork)
 	return r, err
 }

@@ -1,0 +1,50 @@
+package method
+
+import (
+	"runtime"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpuring/gpuring/internal/driver"
+	"github.com/gpuring/gpuring/internal/sys"
+)
+
+const pollNap = 50 * time.Microsecond
+
+// napPoll queries an event, with a nanosleep in between.
+type napPoll struct {
+	eventSync
+	exactThread
+}
+
+func newNapPoll(s *rawStream) (waiter, error) {
+	return napPoll{eventSync: eventSync{s}}, s.makeEvents(driver.PlainEvent)
+}
+
+func (w napPoll) wait(slot int) error {
+	for {
+		if done, err := w.s.driver.Query(w.s.events[slot]); done || err != nil {
+			return err
+		}
+		nanosleep(int64(pollNap))
+	}
+}
+
+// exactThread is a threadOwner whose thread has 1 ns of timer slack.
+type exactThread struct{}
+
+func (exactThread) own() (release func()) {
+	runtime.LockOSThread()
+	slack := sys.SetTimerSlack(1)
+	return func() {
+		sys.SetTimerSlack(slack)
+		runtime.UnlockOSThread()
+	}
+}
+
+// nanosleep may end early, after a signal.
+func nanosleep(ns int64) {
+	span := unix.NsecToTimespec(ns)
+	_ = unix.Nanosleep(&span, nil)
+}
