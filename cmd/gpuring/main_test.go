@@ -211,8 +211,8 @@ func TestBenchFieldsAreFixed(t *testing.T) {
 			require.Positive(t, r["own_threads"], r)
 			require.GreaterOrEqual(t, r["threads"], r["own_threads"], r)
 		}
-		const seven = "wait ondone spin blocking hostfunc sleep-poll flag-predict "
-		require.Equal(t, strings.Fields(seven+seven+"fill fill-blind spin "+seven), got)
+		const untold = "wait ondone spin blocking hostfunc sleep-poll nap-poll flag-predict "
+		require.Equal(t, strings.Fields(untold+untold+"fill fill-blind spin "+untold), got)
 	})
 }
 
