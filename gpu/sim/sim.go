@@ -132,3 +132,25 @@ func Memory(dev *gpu.Device, addr uint64, bytes int) ([]byte, error) {
 	}
 	return drv.Memory(addr, bytes)
 }
+
+// DelayWrites makes dev show a missing dependency. From now on, what a kernel of
+// NewKernel writes appears when the kernel ends. A copy or fill lasts for copyTime,
+// and writes at its end; a byte whose source changes meanwhile arrives as 0xa5.
+// Without it, all of these write as they start.
+//
+// A kernel's function must call Memory anew at each launch, on its own goroutine:
+// it gets a private copy. Its writes appear in no particular order.
+//
+// In real time, choose a copyTime longer than your program takes between two calls.
+// One that is not positive gives gpuring.ErrInvalid.
+func DelayWrites(dev *gpu.Device, copyTime time.Duration) error {
+	drv, err := driverOf(dev)
+	if err != nil {
+		return err
+	}
+	if copyTime <= 0 {
+		return errs.New(gpuring.ErrInvalid, "a copy must take some time, not %v", copyTime)
+	}
+	drv.DelayWrites(copyTime)
+	return nil
+}

@@ -48,6 +48,7 @@ type Driver struct {
 	thread
 	memory
 	programs
+	delays
 	oldStreams  []*stream // destroyed, and reusable once drained
 	oldEvents   []uint32
 	stamps      map[*event]int64 // when timing events finished

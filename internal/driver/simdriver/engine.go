@@ -77,6 +77,8 @@ type stream struct {
 	heapPlace  int     // 1 + its index in engine.watched, or 0
 	late       *stream // carries delayed signals
 	captured   []op
+	held       []heldWrite // by the kernel at head
+	read       []byte      // by the copy at head
 }
 
 type engine struct {
@@ -198,10 +200,16 @@ func (d *Driver) step(s *stream, now int64) {
 			d.await(other, waiter{count: o.a, stream: s})
 			return
 		}
-	case opCopy:
-		copy(d.touch(o.a, o.c, 1), d.touch(o.b, o.c, 1))
-	case opFill:
-		fill(d.touch(o.a, o.c, 1), byte(o.b))
+	case opCopy, opFill:
+		switch {
+		case first && d.copyTime > 0:
+			d.beginDelayed(s, o, at)
+			return
+		case o.kind == opCopy:
+			d.finishCopy(s, o)
+		default:
+			fill(d.touch(o.a, o.c, 1), byte(o.b))
+		}
 	case opRun, opKernel:
 		l, _ := o.ref.(*launch)
 		if l != nil && l.kernel.step != nil {
@@ -215,6 +223,7 @@ func (d *Driver) step(s *stream, now int64) {
 			d.ready = append(d.ready, s)
 			return
 		}
+		d.releaseWrites(s)
 	}
 	if d.failure.Load() == nil {
 		d.retire(s, at)

@@ -34,9 +34,14 @@ type memory struct {
 	inUse  int
 }
 
+// blockAt returns the index of the last block that starts at or before addr, or -1.
+func (m *memory) blockAt(addr uint64) int {
+	return sort.Search(len(m.blocks), func(i int) bool { return m.blocks[i].addr > addr }) - 1
+}
+
 // view returns the bytes of a range that lies within one block, or nil.
 func (m *memory) view(addr, bytes uint64) []byte {
-	i := sort.Search(len(m.blocks), func(i int) bool { return m.blocks[i].addr > addr }) - 1
+	i := m.blockAt(addr)
 	if i < 0 {
 		return nil
 	}
@@ -82,6 +87,9 @@ func (d *Driver) Memory(addr uint64, bytes int) ([]byte, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if mem := d.view(addr, uint64(bytes)); mem != nil {
+		if d.inDelayedKernel() {
+			mem = d.draftOf(addr, bytes)
+		}
 		return mem, nil
 	}
 	return nil, badRange{errs.New(gpuring.ErrInvalid, "%d bytes at %#x are not within one allocation", bytes, addr)}
@@ -92,6 +100,12 @@ func (d *Driver) Memory(addr uint64, bytes int) ([]byte, error) {
 type badRange struct{ error }
 
 func (b badRange) Unwrap() error { return b.error }
+
+func aligned(bytes int) []byte {
+	mem := make([]byte, bytes+alignment)
+	skip := int(-uintptr(unsafe.Pointer(&mem[0])) % alignment)
+	return mem[skip : skip+bytes : skip+bytes]
+}
 
 func (d *Driver) allocate(call string, bytes int, host bool) ([]byte, uint64, error) {
 	if err := d.enter(call); err != nil {
@@ -105,9 +119,7 @@ func (d *Driver) allocate(call string, bytes int, host bool) ([]byte, uint64, er
 	if free := capacity - d.inUse; bytes > free {
 		return nil, 0, refuse(call, outOfMemory, "cannot allocate %d bytes, with %d free", bytes, free)
 	}
-	mem := make([]byte, bytes+alignment)
-	skip := int(-uintptr(unsafe.Pointer(&mem[0])) % alignment)
-	b := block{addr: firstAddress + d.spent, mem: mem[skip : skip+bytes : skip+bytes], host: host}
+	b := block{addr: firstAddress + d.spent, mem: aligned(bytes), host: host}
 	d.blocks = append(d.blocks, b)
 	d.spent += uint64(bytes/page+2) * page
 	d.inUse += bytes
@@ -155,12 +167,13 @@ func checkLength(call string, bytes int) error {
 	return nil
 }
 
-// Copy queues a copy, which takes no time. A bad range faults the device.
+// Copy queues a copy, which takes no time unless writes are delayed.
+// A bad range faults the device.
 func (d *Driver) Copy(s driver.Stream, dst, src uint64, bytes int) error {
 	return d.submit("Copy", s, op{kind: opCopy, a: dst, b: src, c: uint64(bytes)}, checkLength("Copy", bytes))
 }
 
-// Fill queues a fill, which takes no time. A bad range faults the device.
+// Fill queues a fill, as Copy does a copy.
 func (d *Driver) Fill(s driver.Stream, dst uint64, value byte, bytes int) error {
 	return d.submit("Fill", s, op{kind: opFill, a: dst, b: uint64(value), c: uint64(bytes)}, checkLength("Fill", bytes))
 }

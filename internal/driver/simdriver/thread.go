@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuring/gpuring/internal/sys"
+	"github.com/gpuring/gpuring/internal/sys/gstate"
 )
 
 // A long sleep ends late by tens of microseconds and a short one by a few, so
@@ -129,6 +130,9 @@ func (d *Driver) call(s *stream) {
 	var lasts time.Duration
 	returned, ref := false, s.head.ref
 	d.inFunction = true
+	if d.copyTime > 0 && s.head.kind == opKernel {
+		d.kernelOn = gstate.Goroutine()
+	}
 	d.mu.Unlock()
 	defer func() {
 		status, cause := launchFailed, "as a function on a stream called runtime.Goexit"
@@ -140,6 +144,7 @@ func (d *Driver) call(s *stream) {
 		}
 		d.mu.Lock()
 		d.inFunction = false
+		d.holdWrites(s)
 		if !returned {
 			d.stop(failure{status: status, cause: cause})
 		} else if d.failure.Load() == nil {

@@ -1,0 +1,130 @@
+package simdriver
+
+import (
+	"encoding/binary"
+	"slices"
+	"time"
+
+	"github.com/gpuring/gpuring/internal/sys/gstate"
+)
+
+// This file holds writes back until their work ends, so that whoever reads without
+// waiting for that work gets the old bytes. It runs under Driver.mu.
+
+// torn is what a copy delivers for a byte whose source changed while it ran.
+const torn = 0xa5
+
+type delays struct {
+	copyTime time.Duration // 0 unless writes are held back
+	kernelOn uintptr       // the goroutine that runs a kernel whose writes are, or 0
+	drafts   []draft       // that kernel's
+}
+
+// draft is a kernel's private copy of the parts of a block that it has asked for.
+type draft struct {
+	addr        uint64
+	mem, before []byte
+	asked       []bool
+	from, to    int // no byte outside was asked for
+}
+
+// heldWrite is the changed bytes of one aligned word.
+type heldWrite struct {
+	addr    uint64
+	data    [8]byte
+	changed [8]bool
+	whole   bool // the kernel had all of the word, so it is stored as one
+}
+
+// DelayWrites makes the writes of registered kernels appear when they end, and
+// copies and fills last for copyTime. 0 turns that off.
+func (d *Driver) DelayWrites(copyTime time.Duration) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.copyTime = copyTime
+}
+
+func (d *Driver) inDelayedKernel() bool { return d.kernelOn != 0 && d.kernelOn == gstate.Goroutine() }
+
+// draftOf is view for that kernel, and for a range that is valid. It reads no other
+// byte, since the host may be using it.
+func (d *Driver) draftOf(addr uint64, bytes int) []byte {
+	b := d.blocks[d.blockAt(addr)]
+	i := slices.IndexFunc(d.drafts, func(f draft) bool { return f.addr == b.addr })
+	if i < 0 {
+		i = len(d.drafts)
+		n := len(b.mem)
+		d.drafts = append(d.drafts, draft{addr: b.addr, mem: aligned(n), before: make([]byte, n), asked: make([]bool, n), from: n})
+	}
+	f, from := &d.drafts[i], int(addr-b.addr)
+	to := from + bytes
+	for at := from; at < to; at++ {
+		if !f.asked[at] {
+			f.mem[at], f.before[at], f.asked[at] = b.mem[at], b.mem[at], true
+		}
+	}
+	f.from, f.to = min(f.from, from), max(f.to, to)
+	return f.mem[from:to:to]
+}
+
+// holdWrites keeps what the kernel's function has changed, for the kernel's end.
+func (d *Driver) holdWrites(s *stream) {
+	for _, f := range d.drafts {
+		for at := f.from &^ 7; at < f.to; at += 8 {
+			end := min(at+8, len(f.mem))
+			w := heldWrite{addr: f.addr + uint64(at), whole: end-at == 8 && !slices.Contains(f.asked[at:end], false)}
+			for i := at; i < end; i++ {
+				w.data[i-at], w.changed[i-at] = f.mem[i], f.mem[i] != f.before[i]
+			}
+			if w.changed != [8]bool{} {
+				s.held = append(s.held, w)
+			}
+		}
+	}
+	d.kernelOn, d.drafts = 0, nil
+}
+
+func (d *Driver) releaseWrites(s *stream) {
+	for _, w := range s.held {
+		if !w.whole {
+			for i, changed := range w.changed {
+				if changed {
+					copy(d.touch(w.addr+uint64(i), 1, 1), w.data[i:])
+				}
+			}
+		} else if mem := d.touch(w.addr, 1, 8); mem != nil {
+			var merged [8]byte
+			binary.NativeEndian.PutUint64(merged[:], word(mem).Load())
+			for i, changed := range w.changed {
+				if changed {
+					merged[i] = w.data[i]
+				}
+			}
+			word(mem).Store(binary.NativeEndian.Uint64(merged[:]))
+		}
+	}
+	s.held = nil
+}
+
+// beginDelayed starts a copy or a fill that takes time. A copy reads its source now.
+func (d *Driver) beginDelayed(s *stream, o *op, at int64) {
+	if o.kind == opCopy {
+		s.read = slices.Clone(d.touch(o.b, o.c, 1))
+	}
+	if d.failure.Load() == nil {
+		d.schedule(s, after(at, uint64(d.copyTime)))
+	}
+}
+
+func (d *Driver) finishCopy(s *stream, o *op) {
+	source := d.touch(o.b, o.c, 1)
+	if s.read != nil {
+		for i, now := range source {
+			if s.read[i] != now {
+				s.read[i] = torn
+			}
+		}
+		source, s.read = s.read[:len(source)], nil
+	}
+	copy(d.touch(o.a, o.c, 1), source)
+}
