@@ -20,7 +20,7 @@ var layers = [][]string{
 	{"ring"},
 	{"timerwheel"},
 	{"plan", "internal/predict", "internal/workload"},
-	{"reactor", "internal/loop", "internal/sys/gstate", "internal/swap"},
+	{"reactor", "internal/loop", "internal/sys/gstate"},
 	{"fill"},
 	{"gpu", "internal/driver"},
 	{"gpu/dispatch", "gpu/readback", "gpu/registry"},

@@ -37,17 +37,21 @@ type Info struct {
 type Device struct {
 	toInternals
 
-	reactor *reactor.Reactor
-	loop    *loop.Loop
-	driver  driver.Driver
-	info    Info
-	options Options
-	cpus    float64
-	gate    gate
-	onLoop  watch
-	desks   atomic.Pointer[[]*desk]
-	dog     watchdog
-	tally   tally
+	reactor  *reactor.Reactor
+	loop     *loop.Loop
+	driver   driver.Driver
+	info     Info
+	options  Options
+	cpus     float64
+	limiter  callLimiter
+	watchdog watchdog
+	tally    tally
+
+	onLoop      pollSet
+	sharedSeats seatGroup   // for goroutines
+	ownSeats    seatGroup   // for callers that are locked to their threads
+	seatsGiven  bool        // by Options.Seats, which then binds those too
+	blocks      atomic.Bool // some mark has had the plan "block"
 
 	queued  atomic.Int32 // streams that we made and the driver must find a queue for
 	adopted atomic.Int32
@@ -59,11 +63,12 @@ type Device struct {
 	released chan struct{}
 	sweeping sync.Mutex // orders the frees that follow Close
 
-	mu         sync.Mutex
-	streams    map[int]*Stream
-	lastStream int
-	points     map[string]*Point
-	owned      owned
+	mu           sync.Mutex
+	streams      map[int]*Stream
+	lastStream   int
+	points       map[string]*Point
+	owned        owned
+	spareReports []*loopReport
 }
 
 var errDeviceClosed = errs.New(gpuring.ErrClosed, "the device is closed")
@@ -73,7 +78,7 @@ func newDevice(r *reactor.Reactor, drv driver.Driver, o Options) (*Device, error
 		return nil, errs.New(gpuring.ErrInvalid, "the reactor is nil")
 	}
 	d := &Device{
-		reactor: r, loop: loop.Of(r), driver: drv, info: Info(drv.Info()), cpus: sys.CPUs(),
+		reactor: r, loop: loop.Of(r), driver: drv, info: Info(drv.Info()), cpus: sys.CPUs(), seatsGiven: o.Seats != 0,
 		dead: make(chan struct{}), released: make(chan struct{}),
 		streams: map[int]*Stream{}, points: map[string]*Point{},
 		owned: owned{resources: map[*resource]struct{}{}},
@@ -88,9 +93,8 @@ func newDevice(r *reactor.Reactor, drv driver.Driver, o Options) (*Device, error
 	case d.loop.Virtual():
 		d.options.Seats = -1
 	}
-	d.gate.init()
-	d.desks.Store(new([]*desk))
-	d.dog.init(d)
+	d.limiter.init()
+	d.watchdog.init(d)
 	if err = d.onLoop.init(d, &d.loop.Alarm); err != nil {
 		if refusal := d.loop.Refusal(); errors.Is(refusal, gpuring.ErrClosed) {
 			err = refusal // its eventfd is gone
@@ -149,7 +153,7 @@ func (d *Device) lost(cause error) error {
 	return errs.New(gpuring.ErrDeviceLost, "device %v is lost: %w", d, cause)
 }
 
-// lose is Poison for a caller inside the gate. It warns from elsewhere, since
+// lose is Poison for a caller inside the limiter. It warns from elsewhere, since
 // OnWarning may close the device, which waits for all who are inside.
 func (d *Device) lose(cause error) {
 	err, virtual := d.lost(cause), d.loop.Virtual()
@@ -175,7 +179,7 @@ func (d *Device) fail(err error) (first bool) {
 		for _, s := range d.allStreams() {
 			s.fail(err)
 		}
-		d.dog.stop()
+		d.watchdog.stop()
 	})
 	return first
 }
@@ -204,37 +208,37 @@ func (d *Device) call(fn func(driver.Driver) error) error {
 	if err != nil {
 		return err
 	}
-	defer d.gate.leave(slot)
+	defer d.limiter.leave(slot)
 	return d.checked(fn(d.driver))
 }
 
 var tickers = sync.Pool{New: func() any { return time.NewTicker(time.Hour) }}
 
-// enter takes a slot of the gate for a call that is not a query.
+// enter takes a slot of the limiter for a call that is not a query.
 func (d *Device) enter(ctx context.Context, now int64) (slot int, err error) {
 	if err := d.Err(); err != nil {
 		return 0, err
 	}
-	if slot, ok := d.gate.enter(callSlots, now); ok {
+	if slot, ok := d.limiter.enter(callSlots, now); ok {
 		return slot, nil
 	}
-	d.gate.queued.Add(1)
-	defer signal(d.gate.freed) // several slots may have come free with one signal
-	defer d.gate.queued.Add(-1)
+	d.limiter.queued.Add(1)
+	defer signal(d.limiter.freed) // several slots may have come free with one signal
+	defer d.limiter.queued.Add(-1)
 	recheck := tickers.Get().(*time.Ticker)
 	recheck.Reset(100 * time.Millisecond)
 	defer tickers.Put(recheck)
 	defer recheck.Stop()
 	for {
 		now = d.loop.Now()
-		if slot, ok := d.gate.enter(callSlots, now); ok {
+		if slot, ok := d.limiter.enter(callSlots, now); ok {
 			return slot, nil
 		}
 		if err := d.stuck(now); err != nil {
 			return 0, err
 		}
 		select {
-		case <-d.gate.freed:
+		case <-d.limiter.freed:
 		case <-recheck.C:
 		case <-d.dead:
 			return 0, d.Err()

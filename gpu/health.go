@@ -50,7 +50,7 @@ func (d *Device) stallError(s Stall) error {
 
 // stuck returns an error if a driver call has taken too long.
 func (d *Device) stuck(now int64) error {
-	if age := d.gate.oldest(callSlots|querySlots, now); age >= d.options.StuckAfter {
+	if age := d.limiter.oldest(callSlots|querySlots, now); age >= d.options.StuckAfter {
 		return errs.New(gpuring.ErrStuck, "the driver of %v is stuck: a call has not returned for %v", d, age.Round(time.Millisecond))
 	}
 	return nil
@@ -60,7 +60,7 @@ func (d *Device) stuck(now int64) error {
 func (s *Stream) oldestWait(now int64) time.Duration {
 	for seq := s.done.Load(); seq != s.sought; {
 		seq++
-		if at := s.slot(seq).awaitedAt; at != 0 {
+		if at := s.pending(seq).awaitedAt; at != 0 {
 			return time.Duration(max(now-at, 0))
 		}
 	}
@@ -68,7 +68,7 @@ func (s *Stream) oldestWait(now int64) time.Duration {
 }
 
 type tally struct {
-	served            [2]atomic.Uint64 // by lane
+	served            [2]atomic.Uint64 // by cursor
 	cancelled, failed atomic.Uint64
 	stalls            atomic.Uint64
 	waited            loop.Meter
@@ -100,15 +100,15 @@ func (d *Device) Stats() Stats {
 	t, streams := &d.tally, d.allStreams()
 	stats := Stats{
 		Streams:         len(streams),
-		ServedByLoop:    t.served[loopLane].Load(),
-		ServedByCallers: t.served[deskLane].Load(),
+		ServedByLoop:    t.served[byLoop].Load(),
+		ServedByCallers: t.served[bySeat].Load(),
 		Cancelled:       t.cancelled.Load(),
 		Failed:          t.failed.Load(),
 		Stalls:          t.stalls.Load(),
 		Lost:            gpuring.CodeOf(d.Err()) == gpuring.ErrDeviceLost,
 	}
 	stats.WaitTime.Counts, stats.WaitTime.Sum = t.waited.Read()
-	for _, k := range *d.desks.Load() {
+	for _, k := range d.allSeats() {
 		stats.Wakeups += k.alarm.Wakeups.Load()
 		stats.Asleep += time.Duration(k.alarm.Asleep.Load())
 	}
@@ -117,7 +117,7 @@ func (d *Device) Stats() Stats {
 		if s.err() == nil {
 			stats.PendingMarks += int(s.last - s.done.Load())
 		}
-		waits := s.lanes[loopLane].waiters + s.lanes[deskLane].waiters
+		waits := s.cursors[byLoop].waits + s.cursors[bySeat].waits
 		for _, blocked := range s.blocking {
 			waits += blocked
 		}
@@ -148,10 +148,10 @@ func (d *Device) Pending() []Pending {
 		now := d.loop.Now()
 		for seq := s.done.Load(); seq != s.sought; {
 			seq++
-			t := s.slot(seq)
-			if waits := int(t.byLane[loopLane]+t.byLane[deskLane]) + s.blocking[t.event]; waits > 0 {
-				p := byPoint[t.site.point]
-				byPoint[t.site.point] = Pending{s.id, t.site.point, p.Waits + waits, max(p.OldestWait, time.Duration(now-t.awaitedAt))}
+			t := s.pending(seq)
+			if waits := int(t.waits[byLoop]+t.waits[bySeat]) + s.blocking[t.event]; waits > 0 {
+				p := byPoint[t.estimator.point]
+				byPoint[t.estimator.point] = Pending{s.id, t.estimator.point, p.Waits + waits, max(p.OldestWait, time.Duration(now-t.awaitedAt))}
 			}
 		}
 		s.mu.Unlock()

@@ -60,11 +60,11 @@ func (internals) Submit(s *Stream, fn func(driver.Driver, driver.Stream) error) 
 // Batch runs work as Submit does and then marks, with no other submission between
 // them. It fails before work runs if s is capturing or has no room for the mark.
 func (internals) Batch(s *Stream, options []MarkOption, work func(driver.Driver, driver.Stream) error) (Mark, error) {
-	site, err := s.siteFor(options)
+	estimator, err := s.estimatorFor(options)
 	if err != nil {
 		return Mark{}, err
 	}
-	return s.markAfter(context.Background(), site, work)
+	return s.markAfter(context.Background(), estimator, work)
 }
 
 // Rehearsal returns a stream that checks the arguments of Launch, Copy, Fill and

@@ -106,7 +106,17 @@ func (m *marks) Kin() any { return m.dev }
 
 func (m *marks) Wait(ctx context.Context, seq uint64) error { return (*Stream)(m).wait(ctx, seq) }
 
-func (m *marks) Unsubscribe(seq uint64, w *loop.Waiter) bool { return (*Stream)(m).unsubscribe(seq, w) }
+func (m *marks) Unsubscribe(seq uint64, w *loop.Waiter) bool {
+	s := (*Stream)(m)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if ended, _ := s.result(seq); ended {
+		return false
+	}
+	s.pending(seq).waiters.Remove(w)
+	s.cursors[byLoop].cancel(seq)
+	return true
+}
 
 func (m *marks) Subscribe(seq uint64, w *loop.Waiter) error {
 	s, d := (*Stream)(m), m.dev
@@ -120,8 +130,9 @@ func (m *marks) Subscribe(seq uint64, w *loop.Waiter) error {
 		d.loop.Deliver(w, err)
 		return nil
 	}
-	if w.Tag = loopLane; s.subscribe(seq, w, now, &d.onLoop) {
-		d.onLoop.schedule(&s.lanes[loopLane], 0)
+	s.pending(seq).waiters.Push(w)
+	if c := &s.cursors[byLoop]; c.add(seq, &d.onLoop, now) {
+		c.lookSoon()
 	}
 	return nil
 }
@@ -137,10 +148,10 @@ func (m *marks) Predict(seq uint64) (at int64, ok bool) {
 	at = s.lastEnd
 	for n := s.done.Load(); n != seq; {
 		n++
-		t := s.slot(n)
-		t.site.mu.Lock()
-		length, known := t.site.estimate.Length(&t.site.band)
-		t.site.mu.Unlock()
+		t := s.pending(n)
+		t.estimator.mu.Lock()
+		length, known := t.estimator.estimate.Length(&t.estimator.band)
+		t.estimator.mu.Unlock()
 		at, ok = max(at, t.recordedAt)+length, known
 	}
 	return at, ok

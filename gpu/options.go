@@ -13,14 +13,15 @@ import (
 type Options struct {
 	// Plan is how marks are waited for, unless their Point has its own.
 	Plan plan.Plan
-	// OnReport gets the account of each watched mark, on whichever goroutine saw
-	// it done. That goroutine may be serving other waits, so it must not block: it
-	// may queue work, but not wait for a mark or close the device or the reactor.
+	// OnReport gets the account of each watched mark. If a caller is blocked in Wait
+	// or Sync on that mark, it runs there, just before that call returns, and holds
+	// up nobody else. Otherwise it runs on the loop, like any callback.
 	OnReport func(point string, r plan.Report)
 
 	// Seats is how many callers of Wait may sleep and spin on their own threads
-	// at once; each also serves other callers. The default is 2, or 1 with under
-	// four cores. With a negative value the loop serves them all.
+	// at once; each also serves other callers. With a negative value the loop serves
+	// them all. The default is 2, or 1 with under four cores, and besides those up to
+	// 64 callers that are locked to their threads, as all from C and Python are.
 	Seats int
 	// EngineStreams is how many streams the process uses on this device besides
 	// those of NewStream. Until it is stated, a device with an adopted stream uses

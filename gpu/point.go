@@ -21,16 +21,16 @@ func (Rows) markOption() {}
 // Point is a place in the program whose waits take a similar time. Lengths are
 // learnt per point and band. A mark with no point uses one of its stream's own.
 type Point struct {
-	dev   *Device
-	name  string
-	sites []site // by band
-	err   error
+	dev        *Device
+	name       string
+	estimators []estimator // by band
+	err        error
 }
 
 func (*Point) markOption() {}
 
-// site is one band of one point.
-type site struct {
+// estimator is one band of one point.
+type estimator struct {
 	point string
 	band  plan.Band
 
@@ -38,7 +38,7 @@ type site struct {
 	estimate predict.Estimate
 }
 
-func (t *site) eventKind() driver.EventKind {
+func (t *estimator) eventKind() driver.EventKind {
 	if t.band.Park == plan.Block {
 		return driver.BlockingEvent
 	}
@@ -57,9 +57,9 @@ func checkPointName(name string) error {
 
 func newPoint(d *Device, name string, p plan.Plan) *Point {
 	bands := p.Bands()
-	point := &Point{dev: d, name: name, sites: make([]site, len(bands))}
+	point := &Point{dev: d, name: name, estimators: make([]estimator, len(bands))}
 	for i, band := range bands {
-		point.sites[i].point, point.sites[i].band = name, band
+		point.estimators[i].point, point.estimators[i].band = name, band
 	}
 	return point
 }
@@ -98,9 +98,9 @@ func (p *Point) Err() error { return p.err }
 
 var errPoint = errs.New(gpuring.ErrInvalid, "the point is nil, or belongs to another device")
 
-// siteFor reads the optional arguments of Mark. Of two of a kind, the last counts.
-func (s *Stream) siteFor(options []MarkOption) (*site, error) {
-	sites, rows := s.point.sites, 0
+// estimatorFor reads the optional arguments of Mark. Of two of a kind, the last counts.
+func (s *Stream) estimatorFor(options []MarkOption) (*estimator, error) {
+	estimators, rows := s.point.estimators, 0
 	for _, option := range options {
 		switch o := option.(type) {
 		case Rows:
@@ -114,14 +114,14 @@ func (s *Stream) siteFor(options []MarkOption) (*site, error) {
 			if o == nil || o.dev != s.dev {
 				return nil, errPoint
 			}
-			sites = o.sites
+			estimators = o.estimators
 		default:
 			return nil, errPoint
 		}
 	}
-	band := len(sites) - 1
-	for band > 0 && rows < sites[band].band.MinRows {
+	band := len(estimators) - 1
+	for band > 0 && rows < estimators[band].band.MinRows {
 		band--
 	}
-	return &sites[band], nil
+	return &estimators[band], nil
 }

@@ -137,6 +137,8 @@ func TestOnReportMayQueueWorkOnItsStream(t *testing.T) {
 	require.NoError(t, r.Advance(0))
 	require.Empty(t, queued)
 	require.NoError(t, rig.Receive(t, inBackground(func() error { return errOf(s.Mark()) })))
+	require.Empty(t, queued, "the caller of Mark ran another wait's report")
+	require.NoError(t, r.Advance(0))
 	require.Equal(t, []error{nil}, queued)
 }
 
@@ -178,7 +180,7 @@ func (v *virtualScene) turnsIn(d time.Duration) uint64 {
 	return v.Reactor().Stats().Turns - before
 }
 
-func TestLoopDoesNotSpinAtAFullGate(t *testing.T) {
+func TestLoopDoesNotSpinAtAFullLimiter(t *testing.T) {
 	for _, text := range []string{"auto", "bell:backstop_us=1000000"} {
 		t.Run(text, func(t *testing.T) {
 			v := newVirtualScene(t, gpu.Options{Plan: plan.MustParse(text)})
@@ -196,14 +198,14 @@ func TestLoopDoesNotSpinAtAFullGate(t *testing.T) {
 }
 
 // The device closes between the two halves of a round, and its release is held up.
-func TestLoopDoesNotSpinAtAClosedGate(t *testing.T) {
+func TestLoopDoesNotSpinAtAClosedLimiter(t *testing.T) {
 	v := newVirtualScene(t, gpu.Options{})
 	stuckPolls(v, v.work(got(v.NewStream()), time.Hour), 1)
 	gone, cancel := context.WithCancel(context.Background())
 	cancel()
 	closing := sync.OnceFunc(func() {
 		requireCode(t, gpuring.ErrCancelled, v.Close(gone))
-		rig.Eventually(t, "the gate closed", func() bool { return gpu.GateClosed(v.Device) })
+		rig.Eventually(t, "the limiter closed", func() bool { return gpu.LimiterClosed(v.Device) })
 	})
 	for range 2 {
 		m := v.work(got(v.NewStream()), time.Millisecond)

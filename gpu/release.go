@@ -54,7 +54,7 @@ func (d *Device) own(host bool, create func(driver.Driver) (free func(driver.Dri
 	return r, err
 }
 
-// keep takes r over. The caller is inside the gate, so Close has not passed it.
+// keep takes r over. The caller is inside the limiter, so Close has not passed it.
 func (d *Device) keep(r *resource) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -114,8 +114,8 @@ func (d *Device) sweep() {
 
 // release gives back what a closed device holds, as far as that is safe.
 func (d *Device) release() {
-	d.gate.close()
-	for _, k := range d.allDesks() {
+	d.limiter.close()
+	for _, k := range d.allSeats() {
 		k.close()
 	}
 	if gpuring.CodeOf(d.Err()) == gpuring.ErrDeviceLost {
@@ -127,7 +127,7 @@ func (d *Device) release() {
 	for _, s := range streams {
 		s.dismantle()
 	}
-	d.dog.release()
+	d.watchdog.release()
 	for _, orphan := range o.orphans {
 		_ = d.driver.DestroyEvent(orphan.end)
 	}
@@ -165,7 +165,7 @@ func (d *Device) idle(streams []*Stream) bool {
 		return grace > 0
 	}
 	for _, s := range streams {
-		if s.last != s.done.Load() && !done(s.slot(s.last).event) {
+		if s.last != s.done.Load() && !done(s.pending(s.last).event) {
 			return false
 		}
 		if !eventually(func() bool {
@@ -186,7 +186,7 @@ func (d *Device) idle(streams []*Stream) bool {
 	return true
 }
 
-// spareEvent returns an event that no stream holds. The caller is inside the gate.
+// spareEvent returns an event that no stream holds. The caller is inside the limiter.
 func (d *Device) spareEvent(kind driver.EventKind) (driver.Event, error) {
 	d.mu.Lock()
 	e, ok := pop(&d.owned.events[kind])
@@ -197,7 +197,7 @@ func (d *Device) spareEvent(kind driver.EventKind) (driver.Event, error) {
 	return d.driver.NewEvent(kind)
 }
 
-// spareWord returns a word that no stream writes. The caller is inside the gate.
+// spareWord returns a word that no stream writes. The caller is inside the limiter.
 func (d *Device) spareWord() (flagWord, error) {
 	d.mu.Lock()
 	word, ok := pop(&d.owned.words)
@@ -220,7 +220,7 @@ func (d *Device) spareWord() (flagWord, error) {
 }
 
 // orphan notes where the work of a closing stream ends, and takes back what
-// earlier ones are done with. The caller is inside the gate.
+// earlier ones are done with. The caller is inside the limiter.
 func (d *Device) orphan(s *Stream) {
 	d.mu.Lock()
 	orphans := d.owned.orphans
@@ -257,7 +257,7 @@ func (d *Device) orphan(s *Stream) {
 }
 
 // dismantle hands back what a failed stream holds. The caller is inside the
-// gate with the right to submit, or has closed the gate.
+// gate with the right to submit, or has closed the limiter.
 func (s *Stream) dismantle() {
 	d := s.dev
 	s.sideMu.Lock()
@@ -278,7 +278,7 @@ func (s *Stream) dismantle() {
 	defer s.mu.Unlock()
 	for seq := s.done.Load(); seq != s.last; {
 		seq++
-		s.recycle(s.slot(seq))
+		s.recycle(s.pending(seq))
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -291,7 +291,7 @@ func (s *Stream) dismantle() {
 			}
 		}
 	}
-	s.slots, s.events = nil, [2][]driver.Event{}
+	s.marks, s.events = nil, [2][]driver.Event{}
 	delete(d.streams, s.id)
 }
 

@@ -21,9 +21,7 @@ type Stream struct {
 	handle  driver.Stream
 	adopted bool
 	point   *Point
-	prompt  promptness
-	berth   atomic.Pointer[berth] // where one of its callers sleeps, or nil; set under mu
-	dead    chan struct{}         // closed once failure is set
+	dead    chan struct{} // closed once failure is set
 
 	// The right to submit is the one token of this channel, so that waiting for
 	// it can be cancelled. The next fields are its holder's.
@@ -41,19 +39,21 @@ type Stream struct {
 	done    atomic.Uint64
 	failure atomic.Pointer[error]
 
-	mu       sync.Mutex
-	last     uint64
-	slots    []slot // a ring, by sequence number
-	events   [2][]driver.Event
-	blocking map[driver.Event]int // events that a blocking wait is inside
-	word     flagWord             // set once, with the right to submit too
-	words    map[*Word]struct{}   // of NewWord, and open; Gauge.Mu is taken after mu
-	lanes    [2]lane
-	bell     bellState
-	lastEnd  int64  // when the last watched mark ended
-	sought   uint64 // the newest mark that was ever awaited, or done
-	movedAt  int64  // when a mark last ended, or sought last left done
-	stalled  bool
+	mu           sync.Mutex
+	last         uint64
+	marks        []pendingMark // a ring, by sequence number
+	events       [2][]driver.Event
+	blocking     map[driver.Event]int // events that a blocking wait is inside
+	word         flagWord             // set once, with the right to submit too
+	words        map[*Word]struct{}   // of NewWord, and open; Gauge.Mu is taken after mu
+	cursors      [2]streamCursor
+	habits       habits
+	spareCallers []*blockedCaller
+	bell         bellState
+	lastEnd      int64  // when the last watched mark ended
+	sought       uint64 // the newest mark that was ever awaited, or done
+	movedAt      int64  // when a mark last ended, or sought last left done
+	stalled      bool
 }
 
 // firstSeq makes every stream's sequence numbers wrap early in its life, so
@@ -83,8 +83,9 @@ func (d *Device) addStream(adopted bool, open func() (driver.Stream, error)) (*S
 	}
 	s.submit <- struct{}{}
 	s.done.Store(firstSeq)
-	for i := range s.lanes {
-		s.lanes[i].init(s, i)
+	for i := range s.cursors {
+		c := &s.cursors[i]
+		c.stream, c.timer.Value = s, c
 	}
 	err := d.call(func(drv driver.Driver) (err error) {
 		if s.handle, err = open(); err != nil {
@@ -148,7 +149,7 @@ func (s *Stream) err() error {
 	return nil
 }
 
-// begin takes the right to submit and a slot of the gate, until end.
+// begin takes the right to submit and a slot of the limiter, until end.
 func (s *Stream) begin(ctx context.Context) (slot int, now int64, err error) {
 	if err = s.err(); err != nil {
 		return 0, 0, err
@@ -175,7 +176,7 @@ func (s *Stream) begin(ctx context.Context) (slot int, now int64, err error) {
 }
 
 func (s *Stream) end(slot int) {
-	s.dev.gate.leave(slot)
+	s.dev.limiter.leave(slot)
 	s.submit <- struct{}{}
 }
 
@@ -194,11 +195,11 @@ func (s *Stream) enqueue(fn func(driver.Driver, driver.Stream) error) error {
 // It fails with gpuring.ErrLimit while MaxMarks marks are unfinished, and with
 // gpuring.ErrCapturing, leaving the capture whole, while s captures a graph.
 func (s *Stream) Mark(options ...MarkOption) (Mark, error) {
-	site, err := s.siteFor(options)
+	estimator, err := s.estimatorFor(options)
 	if err != nil {
 		return Mark{}, err
 	}
-	return s.mark(context.Background(), site)
+	return s.mark(context.Background(), estimator)
 }
 
 // Sync waits for the work queued so far. It is Mark and then Mark.Wait.
@@ -206,15 +207,15 @@ func (s *Stream) Sync(ctx context.Context, options ...MarkOption) error {
 	if ctx == nil {
 		return loop.ErrNilContext
 	}
-	site, err := s.siteFor(options)
+	estimator, err := s.estimatorFor(options)
 	if err != nil {
 		return err
 	}
 	var m Mark
-	if g := &s.dev.gate; g.busy.Load() != 0 && g.oldest(callSlots|querySlots, s.dev.loop.Now()) >= waitDoubt && ctx.Done() != nil {
-		m, err = s.markAside(ctx, site)
+	if g := &s.dev.limiter; g.busy.Load() != 0 && g.oldest(callSlots|querySlots, s.dev.loop.Now()) >= waitDoubt && ctx.Done() != nil {
+		m, err = s.markAside(ctx, estimator)
 	} else {
-		m, err = s.mark(ctx, site)
+		m, err = s.mark(ctx, estimator)
 	}
 	if err != nil {
 		return err
@@ -223,13 +224,13 @@ func (s *Stream) Sync(ctx context.Context, options ...MarkOption) error {
 }
 
 // markAside marks from another goroutine, for a caller that has promised to
-// return while the driver may be stuck. The gate bounds those that stay behind.
-func (s *Stream) markAside(ctx context.Context, site *site) (Mark, error) {
+// return while the driver may be stuck. The limiter bounds those that stay behind.
+func (s *Stream) markAside(ctx context.Context, estimator *estimator) (Mark, error) {
 	var m Mark
 	result := make(chan error, 1)
 	go func() {
 		var err error
-		m, err = s.mark(ctx, site)
+		m, err = s.mark(ctx, estimator)
 		result <- err
 	}()
 	select {
@@ -242,28 +243,29 @@ func (s *Stream) markAside(ctx context.Context, site *site) (Mark, error) {
 	}
 }
 
-func (s *Stream) mark(ctx context.Context, site *site) (Mark, error) {
-	return s.markAfter(ctx, site, nil)
+func (s *Stream) mark(ctx context.Context, estimator *estimator) (Mark, error) {
+	return s.markAfter(ctx, estimator, nil)
 }
 
 // markAfter runs work, if there is any, once the mark is sure of its event.
-func (s *Stream) markAfter(ctx context.Context, site *site, work func(driver.Driver, driver.Stream) error) (Mark, error) {
-	gateSlot, now, err := s.begin(ctx)
+func (s *Stream) markAfter(ctx context.Context, estimator *estimator, work func(driver.Driver, driver.Stream) error) (Mark, error) {
+	callSlot, now, err := s.begin(ctx)
 	if err != nil {
 		return Mark{}, err
 	}
 	d, seq := s.dev, s.last+1
-	var owed account
-	defer d.report(&owed) // last, since OnReport may queue work on s
-	defer s.end(gateSlot)
+	defer s.end(callSlot)
 
+	if estimator.band.Park == plan.Block {
+		d.blocks.Store(true)
+	}
 	var word uint64
-	if site.band.Park == plan.Flag && d.info.Words {
+	if estimator.band.Park == plan.Flag && d.info.Words {
 		if word, err = s.flagWord(); err != nil {
 			return Mark{}, d.checked(err)
 		}
 	}
-	event, err := s.takeEvent(site.eventKind(), now, &owed)
+	event, err := s.takeEvent(estimator.eventKind(), now)
 	if err != nil {
 		return Mark{}, d.checked(err)
 	}
@@ -285,10 +287,10 @@ func (s *Stream) markAfter(ctx context.Context, site *site, work func(driver.Dri
 		s.unmarked = err != nil
 	}
 	if err != nil {
-		s.recycle(&slot{event: event, site: site})
+		s.recycle(&pendingMark{event: event, estimator: estimator})
 		return Mark{}, err
 	}
-	s.push(slot{event: event, site: site, recordedAt: now})
+	s.push(pendingMark{event: event, estimator: estimator, recordedAt: now})
 	return Mark{s, seq}, nil
 }
 
@@ -318,12 +320,12 @@ func (s *Stream) flagWord() (uint64, error) {
 }
 
 // takeEvent returns an event for one more mark, if the limit allows one.
-func (s *Stream) takeEvent(kind driver.EventKind, now int64, owed *account) (driver.Event, error) {
+func (s *Stream) takeEvent(kind driver.EventKind, now int64) (driver.Event, error) {
 	// Marks that nobody awaits are found done only here. Looking each time their
 	// number doubles keeps both the queries and the events few.
 	limit := uint64(s.dev.options.MaxMarks)
 	if pending := s.last - s.done.Load(); pending >= limit || pending >= 8 && pending&(pending-1) == 0 {
-		s.complete(s.lastDone(), now, nil, owed)
+		s.catchUp(now, nil)
 		if err := s.err(); err != nil {
 			return 0, err
 		}

@@ -3,213 +3,256 @@ package gpu
 import (
 	"cmp"
 	"context"
-	"errors"
-	"time"
+	"sync/atomic"
 
-	"github.com/gpuring/gpuring"
-	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/internal/loop"
-	"github.com/gpuring/gpuring/internal/predict"
 	"github.com/gpuring/gpuring/internal/sys"
 	"github.com/gpuring/gpuring/plan"
 )
 
-// A query takes microseconds. While one is this old, callers that have promised
-// to return keep out of the driver: Wait and WaitAny leave their marks to the
-// loop, Sync marks from another goroutine, and Poll says that the work is pending.
-const (
-	waitDoubt = 5 * time.Millisecond
-	pollDoubt = 250 * time.Millisecond
-)
-
-// enterQuery takes a slot of the gate for a query, unless the driver seems stuck.
-func (d *Device) enterQuery(now int64, doubt time.Duration) (slot int, ok bool) {
-	if d.gate.oldest(querySlots, now) >= min(doubt, d.options.StuckAfter) || d.gate.oldest(callSlots, now) >= d.options.StuckAfter {
-		return 0, false
-	}
-	return d.gate.enter(querySlots, now)
-}
-
-func (s *Stream) poll(seq uint64) (ended bool, err error) { return s.glance(seq, pollDoubt) }
-
-func (s *Stream) glance(seq uint64, doubt time.Duration) (ended bool, err error) {
-	if ended, err = s.result(seq); ended {
-		return ended, err
-	}
-	d := s.dev
-	now := d.loop.Now()
-	if slot, ok := d.enterQuery(now, doubt); ok {
-		defer d.gate.leave(slot)
-		var event driver.Event
-		s.mu.Lock()
-		if ended, _ = s.result(seq); !ended {
-			event = s.slot(seq).event
-		}
-		s.mu.Unlock()
-		if !ended && s.query(event) {
-			s.finish(seq, now, nil)
-		}
-	}
-	return s.result(seq)
-}
-
-// guest is a caller of Wait, as a desk knows it.
-type guest struct {
+// blockedCaller is one call of Wait. Stream.beginWait, step and leave never block,
+// so the simulation runs them just as await does.
+type blockedCaller struct {
 	stream   *Stream
-	waiter   *loop.Waiter
+	seq      uint64
 	done     <-chan struct{} // of its context
 	deadline int64
+	seat     *seat // nil if the loop looks for it
+	began    int64
+	led      bool
+
+	wake  chan struct{} // only a hint to take another step
+	ended atomic.Bool   // its mark has its result
+
+	// Under Stream.mu.
+	next, prev *blockedCaller // of the same mark
+	report     report
+
+	place int // in seat.callers, under the seat's mu
+
+	// Method values, made once.
+	dueAtFn func() int64
+	sleepFn func(int64, bool)
 }
 
-func (g *guest) interruptedBy(then int64) bool {
-	select {
-	case <-g.done:
-		return true
-	default:
-		return then >= g.deadline
-	}
+func newBlockedCaller(s *Stream) *blockedCaller {
+	c := &blockedCaller{stream: s, wake: make(chan struct{}, 1)}
+	c.dueAtFn = c.dueAt
+	c.sleepFn = func(ns int64, handoff bool) { c.seat.alarm.Waker.Sleep(ns, handoff) }
+	return c
 }
+
+// action is what a blocked caller does before its next step.
+type action int
+
+const (
+	leave action = iota
+	park         // until it is woken, or its context ends
+	sleep        // on its thread, until dueAt or its seat's alarm
+	yield        // to the callers that it has just woken
+)
 
 func (s *Stream) wait(ctx context.Context, seq uint64) error {
 	if ended, err := s.result(seq); ended {
 		return err
 	}
-	d := s.dev
-	if d.loop.OnLoop() {
+	if s.dev.loop.OnLoop() {
 		if ended, err := s.poll(seq); ended {
 			return err
 		}
 		return loop.ErrSelfWait
 	}
-	w := d.loop.Borrow()
-	defer d.loop.Return(w)
-	// The context may panic, so it is called only while nothing is subscribed or held.
-	g := guest{s, w, ctx.Done(), sys.Never}
+	deadline := int64(sys.Never)
 	if t, ok := ctx.Deadline(); ok {
-		g.deadline = sys.At(t)
+		deadline = sys.At(t)
 	}
-	k, ended, err := s.join(seq, w)
-	if ended {
-		return err
-	}
-
-	var seat chan struct{}
-	var interrupted bool
-	if k != nil {
-		defer func() { s.prompt.leftAt.Store(sys.Now()) }()
-		if seat = k.seat; k.claim() {
-			interrupted = k.sit(g)
-		}
-	}
-	for !interrupted && len(w.Ch) == 0 {
-		select {
-		case err := <-w.Ch:
-			return err
-		case <-seat:
-			interrupted = k.sit(g)
-		case <-g.done:
-			interrupted = true
-		}
-	}
-	if interrupted && s.unsubscribe(seq, w) {
+	ended, owed, err := s.await(seq, ctx.Done(), deadline)
+	if s.dev.tell(&owed); !ended {
 		return errs.Interrupted(cmp.Or(ctx.Err(), context.DeadlineExceeded))
 	}
-	return <-w.Ch
+	return err
 }
 
-// join subscribes the caller of a Wait, and takes its first look. It returns the
-// desk that serves it, or nil for the loop. A plan that blocks ends here.
-func (s *Stream) join(seq uint64, w *loop.Waiter) (k *desk, ended bool, err error) {
+// await runs a blocked caller in real time.
+func (s *Stream) await(seq uint64, done <-chan struct{}, deadline int64) (ended bool, owed report, err error) {
 	d := s.dev
 	now := d.loop.Now()
-	s.prompt.arrive(now)
-	slot, inside := d.enterQuery(now, waitDoubt)
-	s.mu.Lock()
-	ended, err = s.result(seq)
-	blocks := !ended && s.slot(seq).site.band.Park == plan.Block
-	if ln := &s.lanes[deskLane]; !ended && !blocks && d.options.Seats > 0 && (inside || d.loop.Naive()) {
-		if ln.waiters > 0 {
-			k = ln.watch.desk
-		} else if k, err = d.pickDesk(); err != nil {
-			ended = d.loop.Naive()
+	if d.blocks.Load() && s.parkOf(seq) == plan.Block {
+		owed, err = s.block(seq, now)
+		return true, owed, err
+	}
+	c, looks, err := s.beginWait(seq, done, deadline, now)
+	if c == nil {
+		return true, owed, err
+	}
+	defer func() { ended, owed, err = c.leave() }() // even if the driver ends the goroutine
+	if looks {
+		c.firstLook(now)
+	}
+	for {
+		switch now = d.loop.Now(); c.step(now) {
+		case leave:
+			return
+		case park:
+			select {
+			case <-c.wake:
+			case <-done:
+			}
+		case sleep:
+			c.sleep(now)
+		case yield:
+			c.seat.alarm.Yield(now)
 		}
 	}
-	if ended || blocks {
-		s.mu.Unlock()
-		if inside {
-			d.gate.leave(slot)
-		}
-		if blocks {
-			err = s.block(seq, now)
-		}
-		return nil, true, err
-	}
-
-	on := &d.onLoop
-	if w.Tag = loopLane; k != nil {
-		on, w.Tag = &k.watch, deskLane
-	}
-	ln, fresh := &s.lanes[w.Tag], s.subscribe(seq, w, now, on)
-	// Looking here saves waking the watch, but no earlier waiter may depend on it.
-	own := fresh && inside && ln.waiters == 1
-	if fresh && !own {
-		on.schedule(ln, 0)
-	}
-	s.mu.Unlock()
-	if own {
-		ln.look(now, nil, false)
-	}
-	if inside {
-		d.gate.leave(slot)
-	}
-	return k, false, nil
 }
 
-// block is the vendor's blocking wait.
-func (s *Stream) block(seq uint64, began int64) error {
+// beginWait begins a wait, and reports whether its caller owes it firstLook. It
+// returns no caller if the wait has ended already, with err.
+func (s *Stream) beginWait(seq uint64, done <-chan struct{}, deadline, now int64) (c *blockedCaller, looks bool, err error) {
 	d := s.dev
-	if !d.gate.enterBlocker() {
-		_, err := s.result(seq) // the gate closes only after every stream has failed
-		return err
-	}
-	defer d.gate.leaveBlocker()
+	hangs := d.seemsStuck(now, waitDoubt)
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	if ended, err := s.result(seq); ended {
-		s.mu.Unlock()
-		return err
+		return nil, false, err
 	}
-	t := s.seek(seq, began)
-	event, site := t.event, t.site
-	if s.blocking == nil {
-		s.blocking = map[driver.Event]int{}
+	if c, _ = pop(&s.spareCallers); c == nil {
+		c = newBlockedCaller(s)
 	}
-	s.blocking[event]++
-	s.mu.Unlock()
+	c.seq, c.done, c.deadline, c.began, c.led, c.seat = seq, done, deadline, now, false, nil
+	c.ended.Store(false)
+	s.habits.arrive(now)
 
-	// Some HIP runtimes refuse the call while any thread captures.
-	err := d.driver.SyncEvent(event)
-	for ; errors.Is(err, gpuring.ErrCapturing) && s.err() == nil; err = d.driver.SyncEvent(event) {
-		time.Sleep(time.Millisecond)
+	set := &d.onLoop
+	if d.options.Seats > 0 && (!hangs || d.loop.Naive()) {
+		if c.seat, err = s.seatFor(c, now); err == nil {
+			set = &c.seat.pollSet
+		} else if d.loop.Naive() {
+			return nil, false, err
+		}
 	}
-	if err != nil && !errors.Is(err, gpuring.ErrCapturing) {
-		d.lose(err)
+	s.pending(seq).add(c)
+	if cursor := &s.cursors[set.kind]; cursor.add(seq, set, now) {
+		// Looking at once saves waking the set's thread, but no earlier wait may depend on it.
+		if looks = !hangs && cursor.waits == 1; !looks {
+			set.schedule(cursor, 0)
+		}
 	}
-	now := d.loop.Now()
+	return c, looks, nil
+}
+
+func (c *blockedCaller) cursor() *streamCursor {
+	if c.seat == nil {
+		return &c.stream.cursors[byLoop]
+	}
+	return &c.stream.cursors[bySeat]
+}
+
+// firstLook looks, or else leaves that to the thread of the cursor's set.
+func (c *blockedCaller) firstLook(now int64) {
+	s, cursor, looked := c.stream, c.cursor(), false
+	defer func() {
+		if !looked {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			cursor.lookSoon()
+		}
+	}()
+	if slot, ok := s.dev.limiter.enter(querySlots, now); ok {
+		defer s.dev.limiter.leave(slot)
+		cursor.look(now, nil, false)
+		looked = true
+	}
+}
+
+// step does what is due, and returns what the caller is to do next.
+func (c *blockedCaller) step(now int64) action {
+	k := c.seat
+	switch leads := k != nil && k.leader.Load() == c; {
+	case c.ended.Load() || !leads && c.cancelled():
+		return leave
+	case !leads:
+		return park
+	case !c.led:
+		c.led = true
+		k.alarm.Worked(now)
+	}
+	k.round(now, false)
+	ended := c.ended.Load()
+	switch {
+	case !ended && (now >= c.deadline || c.cancelled()):
+		return leave
+	case k.borrower != nil && ended == (k.borrower == c) && k.lend():
+		return c.step(now)
+	case ended:
+		return leave
+	case k.served > 0:
+		return yield
+	}
+	k.putOffRecall(now, c.dueAt())
+	return sleep
+}
+
+func (c *blockedCaller) cancelled() bool {
+	select {
+	case <-c.done:
+		return true
+	default:
+		return false
+	}
+}
+
+// dueAt returns when a leader's next step is due.
+func (c *blockedCaller) dueAt() int64 {
+	if c.ended.Load() || c.cancelled() {
+		return 0
+	}
+	return min(c.seat.dueAt(), c.deadline)
+}
+
+func (c *blockedCaller) sleep(now int64) {
+	k, until := c.seat, c.dueAt()
+	if c.done != nil && until-now > cancelEvery && !k.listener.hears(c.done, k.alarm, now) {
+		until = now + cancelEvery
+	}
+	if until > now {
+		k.alarm.Crowded = float64(occupiedSeats.Load()) >= c.stream.dev.cpus
+		k.alarm.Sleep(sys.Now(), until, c.dueAtFn, c.sleepFn)
+	}
+}
+
+// rouse has c take a step, whether it is parked or asleep.
+func (c *blockedCaller) rouse() {
+	signal(c.wake)
+	if k := c.seat; k != nil && k.leader.Load() == c {
+		k.alarm.RingBy(0)
+	}
+}
+
+// keptCallers bounds the memory that a burst of waits leaves on a stream.
+const keptCallers = 1024
+
+// leave ends the call. If the mark has not ended, the wait is given up.
+func (c *blockedCaller) leave() (ended bool, owed report, err error) {
+	s := c.stream
 	s.mu.Lock()
-	if s.blocking[event]--; s.blocking[event] == 0 {
-		delete(s.blocking, event)
+	defer s.mu.Unlock()
+	if ended, err = s.result(c.seq); !ended {
+		s.pending(c.seq).remove(c)
+		c.cursor().cancel(c.seq)
 	}
-	s.mu.Unlock()
-	s.finish(seq, now, nil)
-
-	d.loop.Waits[loop.MarkWait].Add(1)
-	if _, err := s.result(seq); err != nil {
-		d.tally.failed.Add(1)
-		return err
+	if c.seat != nil {
+		c.seat.leave(c)
+		s.habits.leftAt = s.dev.loop.Now()
 	}
-	d.tally.served[deskLane].Add(1)
-	d.tally.waited.Observe(now - began)
-	d.report(&account{site, predict.Blocked(began, now)})
-	return nil
+	select {
+	case <-c.wake:
+	default:
+	}
+	owed, c.report, c.done = c.report, report{}, nil
+	if len(s.spareCallers) < keptCallers {
+		s.spareCallers = append(s.spareCallers, c)
+	}
+	return ended, owed, err
 }

@@ -87,7 +87,7 @@ func (g *watchdog) stop() {
 // cause. The function that AddProbe returns removes it; a call that has begun
 // may still be running then.
 func (d *Device) AddProbe(probe func() error) (remove func()) {
-	g := &d.dog
+	g := &d.watchdog
 	if probe == nil {
 		return func() {}
 	}
@@ -121,11 +121,11 @@ func (g *watchdog) tick() {
 		d.loop.Warn(err)
 	}
 	g.alone(func(now int64) {
-		// A lane sees neither progress short of its own mark, nor any once its
+		// A cursor sees neither progress short of its own mark, nor any once its
 		// waits are cancelled.
 		for _, s := range streams {
 			s.mu.Lock()
-			unseen := s.lanes[loopLane].waiters+s.lanes[deskLane].waiters == 0 || now-s.movedAt >= int64(g.period)
+			unseen := s.cursors[byLoop].waits+s.cursors[bySeat].waits == 0 || now-s.movedAt >= int64(g.period)
 			s.mu.Unlock()
 			if unseen {
 				s.catchUp(now, nil)
@@ -142,15 +142,15 @@ func (g *watchdog) tick() {
 	g.runProbes()
 }
 
-// alone runs fn inside the gate, unless an earlier tick is still there.
+// alone runs fn inside the limiter, unless an earlier tick is still there.
 func (g *watchdog) alone(fn func(now int64)) {
 	if g.dev.Err() != nil || g.inDriver.Swap(true) {
 		return
 	}
 	defer g.inDriver.Store(false)
 	now := g.dev.loop.Now()
-	if slot, ok := g.dev.gate.enter(querySlots, now); ok {
-		defer g.dev.gate.leave(slot)
+	if slot, ok := g.dev.limiter.enter(querySlots, now); ok {
+		defer g.dev.limiter.leave(slot)
 		fn(now)
 	}
 }
@@ -218,7 +218,7 @@ func (g *watchdog) runProbes() {
 	}
 }
 
-// release is called once the gate is closed.
+// release is called once the limiter is closed.
 func (g *watchdog) release() {
 	if g.event != 0 {
 		_ = g.dev.driver.DestroyEvent(g.event)

@@ -20,12 +20,12 @@ import (
 // wait that the store ends sees that data. A GPU's store wakes nobody, so the loop
 // reads an awaited word on the plan's schedule, and any other not at all.
 type Word struct {
-	gauge  loop.Gauge
-	stream *Stream
-	site   *site
-	buffer Buffer
-	p      *uint64
-	parked sync.Mutex // held by a hardware park, which reads p without gauge.Mu
+	gauge     loop.Gauge
+	stream    *Stream
+	estimator *estimator
+	buffer    Buffer
+	p         *uint64
+	parked    sync.Mutex // held by a hardware park, which reads p without gauge.Mu
 
 	// Under gauge.Mu.
 	begun     bool // wait is about the lowest awaited value
@@ -45,7 +45,7 @@ const wordBackstop = int64(10 * time.Millisecond)
 // as they do a mark's; with no Point it learns its own pace. It fails as AllocHost
 // does, and with gpuring.ErrNoLoop.
 func (s *Stream) NewWord(options ...MarkOption) (*Word, error) {
-	at, err := s.siteFor(options)
+	at, err := s.estimatorFor(options)
 	if err == nil {
 		err = s.err()
 	}
@@ -53,9 +53,9 @@ func (s *Stream) NewWord(options ...MarkOption) (*Word, error) {
 		return nil, err
 	}
 	if at.point == "" {
-		at = &site{band: at.band}
+		at = &estimator{band: at.band}
 	}
-	w := &Word{stream: s, site: at}
+	w := &Word{stream: s, estimator: at}
 	if err := w.gauge.Init(s.dev.loop, (*gauged)(w), 0); err != nil {
 		return nil, err
 	}
@@ -134,9 +134,9 @@ func (w *gauged) Read(uint64) (uint64, error) {
 
 func (w *gauged) Retarget(reached bool) {
 	if reached && w.begun {
-		w.site.mu.Lock()
-		_, w.reachedAt = w.wait.Done(w.stream.dev.loop.Now(), &w.site.estimate)
-		w.site.mu.Unlock()
+		w.estimator.mu.Lock()
+		_, w.reachedAt = w.wait.Done(w.stream.dev.loop.Now(), &w.estimator.estimate)
+		w.estimator.mu.Unlock()
 	}
 	w.begun = false
 	if _, awaited := w.gauge.Lowest(); awaited {
@@ -149,9 +149,9 @@ func (w *gauged) Retarget(reached bool) {
 // pace returns when the step that a wait beginning now is for began, and its usual
 // length. A kernel that streams does not pause while its last value is used.
 func (w *gauged) pace(now int64) (start, length int64, known bool) {
-	w.site.mu.Lock()
-	defer w.site.mu.Unlock()
-	length, known = w.site.estimate.Length(&w.site.band)
+	w.estimator.mu.Lock()
+	defer w.estimator.mu.Unlock()
+	length, known = w.estimator.estimate.Length(&w.estimator.band)
 	if known && now-w.reachedAt < length {
 		return w.reachedAt, length, true
 	}
@@ -170,7 +170,7 @@ func (w *gauged) Predict(target uint64) (int64, bool) {
 
 func (w *gauged) begin(now int64) {
 	start, _, _ := w.pace(now)
-	t := w.site
+	t := w.estimator
 	t.mu.Lock()
 	w.wait.Begin(now, start, &t.band, &t.estimate, predict.Means{Word: t.band.Park == plan.Flag})
 	t.mu.Unlock()
@@ -234,8 +234,8 @@ func (w *gauged) advance(now int64) (ask bool) {
 		g.Watch.At(min(w.step.At, now+wordBackstop))
 	}
 	backstop := wordBackstop
-	if w.site.band.Park == plan.Flag {
-		backstop = int64(w.site.band.Backstop)
+	if w.estimator.band.Park == plan.Flag {
+		backstop = int64(w.estimator.band.Backstop)
 	}
 	if ask = now-w.askedAt >= backstop; ask {
 		w.askedAt = now
@@ -261,7 +261,7 @@ func (s *Stream) idle(now int64) bool {
 	if !ok {
 		return false
 	}
-	defer d.gate.leave(slot)
+	defer d.limiter.leave(slot)
 	idle, err := d.driver.QueryStream(s.handle)
 	return d.checked(err) == nil && idle
 }

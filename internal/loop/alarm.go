@@ -23,6 +23,10 @@ type Alarm struct {
 	workedAt, cycle int64 // when Worked was last called, and how long before that
 	worked          bool  // since the last sleep
 	alone           bool  // the scheduler has one processor
+	Crowded         bool  // sleepers are so many that they could hold every processor
+
+	// Twice the time slept. While asleep it is odd, and less the time of falling asleep.
+	slept atomic.Int64
 
 	Wakeups atomic.Uint64
 	Asleep  atomic.Int64
@@ -77,10 +81,23 @@ func (a *Alarm) yieldDue(now, length int64) bool {
 		worked && length >= yieldHides/4 && held+a.cycle >= timeSlice
 }
 
+// Slept returns how long the thread has slept by now, the current sleep included.
+func (a *Alarm) Slept(now int64) int64 {
+	slept := a.slept.Load()
+	return slept>>1 + slept&1*now
+}
+
+// Set has RingBy write the eventfd for any time before until. It reports whether the
+// sleeper may sleep: next, which is read afterwards, must be no earlier.
+func (a *Alarm) Set(until int64, next func() int64) bool {
+	a.until.Store(until)
+	return next() >= until
+}
+
 // Sleep calls sleep so that it ends by until, unless next, which is read once
 // RingBy would ring, is earlier. A negative length means no end.
 func (a *Alarm) Sleep(now, until int64, next func() int64, sleep func(ns int64, handoff bool)) {
-	handoff := until-now >= timeSlice
+	handoff := until-now >= timeSlice || a.Crowded
 	if !handoff && a.yieldDue(now, until-now) {
 		if a.alone = runtime.GOMAXPROCS(0) == 1; a.alone {
 			a.yieldedAt = now
@@ -90,8 +107,8 @@ func (a *Alarm) Sleep(now, until int64, next func() int64, sleep func(ns int64, 
 		}
 	}
 	until = now + predict.Nap(until-now)
-	a.until.Store(until)
-	if ns := until - now; ns > 0 && next() >= until {
+	if ns := until - now; ns > 0 && a.Set(until, next) {
+		a.slept.Add(1 - 2*now)
 		if until == sys.Never {
 			ns = -1
 		}
@@ -108,6 +125,7 @@ func (a *Alarm) Sleep(now, until int64, next func() int64, sleep func(ns int64, 
 		}
 		a.Wakeups.Add(1)
 		a.Asleep.Add(woke - now)
+		a.slept.Add(2*woke - 1)
 	}
 	a.until.Store(0)
 }

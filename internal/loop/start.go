@@ -139,11 +139,14 @@ func (l *Loop) Advance(d time.Duration) error {
 			next = now + virtualSpin
 		}
 		if next > end && !l.stopSeen {
-			l.clock.Store(max(now, end))
+			l.sleepUntil(max(now, end))
 			break
 		}
 		instant = 0
-		l.clock.Store(max(now, min(next, end)))
+		l.sleepUntil(max(now, min(next, end)))
 	}
 	return nil
 }
+
+// sleepUntil moves a virtual clock on while the loop has nothing to run.
+func (l *Loop) sleepUntil(at int64) { l.slept.Add(2 * (at - l.clock.Swap(at))) }

@@ -10,7 +10,6 @@ type Waiter struct {
 	next, prev *Waiter
 	timer      *Timer // made by the first subscription to a time, and kept
 	pooled     bool   // goes back to the pool once Fn has been taken from it
-	Tag        uint8  // the source's
 }
 
 // List is a queue of waiters. The zero value is empty. A waiter is in at most

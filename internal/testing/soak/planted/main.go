@@ -24,14 +24,14 @@ type bug struct {
 var bugs = []bug{
 	{
 		name: "an early completion (Poll queries the oldest mark's event, not its own)",
-		file: "gpu/wait.go",
-		old:  "event = s.slot(seq).event", new: "event = s.slot(s.done.Load() + 1).event",
+		file: "gpu/poll.go",
+		old:  "event := s.pending(seq).event", new: "event := s.pending(s.done.Load() + 1).event",
 		verdict: "early completion",
 	},
 	{
-		name: "a lost wake-up (a lane moves on to its next mark and tells nobody)",
-		file: "gpu/lane.go",
-		old:  "ln.seq, ln.begun = seq, false\n\t\tln.watch.schedule(ln, 0)", new: "ln.seq, ln.begun = seq, false",
+		name: "a lost wake-up (a cursor moves on to its next mark and tells nobody)",
+		file: "gpu/cursor.go",
+		old:  "c.seq, c.begun = seq, false\n\t\tc.lookSoon()", new: "c.seq, c.begun = seq, false",
 		verdict: "no progress",
 	},
 	{

@@ -3,21 +3,21 @@ package gpu
 import "math/bits"
 
 // Seated returns how many callers of Wait hold a seat, over all devices.
-func Seated() int { return int(seated.Load()) }
+func Seated() int { return int(occupiedSeats.Load()) }
 
 // Looped reports whether the loop serves a wait on m's stream. It takes over a
 // Wait that begins while a query seems stuck, as one does on a crowded host.
 func Looped(m Mark) bool {
 	m.stream.mu.Lock()
 	defer m.stream.mu.Unlock()
-	return m.stream.lanes[loopLane].waiters > 0
+	return m.stream.cursors[byLoop].waits > 0
 }
 
 // QuerySlots is how many queries can be inside a device's driver.
 var QuerySlots = bits.OnesCount64(querySlots)
 
-// GateClosed reports whether d's release has begun.
-func GateClosed(d *Device) bool { return d.gate.busy.Load()&gateClosed != 0 }
+// LimiterClosed reports whether d's release has begun.
+func LimiterClosed(d *Device) bool { return d.limiter.busy.Load()&limiterClosed != 0 }
 
 // Lock holds up whoever reads or changes s.
 func Lock(s *Stream) (unlock func()) {
@@ -26,4 +26,4 @@ func Lock(s *Stream) (unlock func()) {
 }
 
 // Judge is the watchdog's verdict on whether s is stalled.
-func Judge(s *Stream) bool { return s.dev.dog.judge(s) }
+func Judge(s *Stream) bool { return s.dev.watchdog.judge(s) }

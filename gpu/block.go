@@ -1,0 +1,69 @@
+package gpu
+
+import (
+	"errors"
+	"time"
+
+	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/driver"
+	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/predict"
+	"github.com/gpuring/gpuring/plan"
+)
+
+// parkOf returns how a mark is to be waited for, if it is pending.
+func (s *Stream) parkOf(seq uint64) (park plan.Park) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if ended, _ := s.result(seq); !ended {
+		park = s.pending(seq).estimator.band.Park
+	}
+	return park
+}
+
+// block is Wait under the plan "block": the vendor's own blocking call.
+func (s *Stream) block(seq uint64, began int64) (owed report, err error) {
+	d := s.dev
+	if !d.limiter.enterBlocker() {
+		_, err := s.result(seq) // the limiter closes only after every stream has failed
+		return owed, err
+	}
+	defer d.limiter.leaveBlocker()
+	s.mu.Lock()
+	if ended, err := s.result(seq); ended {
+		s.mu.Unlock()
+		return owed, err
+	}
+	m := s.seek(seq, began)
+	event, estimator := m.event, m.estimator
+	if s.blocking == nil {
+		s.blocking = map[driver.Event]int{}
+	}
+	s.blocking[event]++
+	s.mu.Unlock()
+
+	// Some HIP runtimes refuse the call while any thread captures.
+	err = d.driver.SyncEvent(event)
+	for ; errors.Is(err, gpuring.ErrCapturing) && s.err() == nil; err = d.driver.SyncEvent(event) {
+		time.Sleep(time.Millisecond)
+	}
+	if err != nil && !errors.Is(err, gpuring.ErrCapturing) {
+		d.lose(err)
+	}
+	now := d.loop.Now()
+	s.mu.Lock()
+	if s.blocking[event]--; s.blocking[event] == 0 {
+		delete(s.blocking, event)
+	}
+	s.mu.Unlock()
+	s.finish(seq, now, nil)
+
+	d.loop.Waits[loop.MarkWait].Add(1)
+	if _, err := s.result(seq); err != nil {
+		d.tally.failed.Add(1)
+		return owed, err
+	}
+	d.tally.served[bySeat].Add(1)
+	d.tally.waited.Observe(now - began)
+	return report{estimator, predict.Blocked(began, now)}, nil
+}

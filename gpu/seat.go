@@ -1,0 +1,182 @@
+package gpu
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/sys"
+)
+
+// maxSeats is the most seats in one group, each of which can take a thread.
+const maxSeats = 64
+
+// occupiedSeats counts the seats that have callers, over all devices.
+var occupiedSeats atomic.Int32
+
+// seat is a poll set that blocked callers run themselves, because waking a
+// goroutine from the loop's locked thread takes longer than many a kernel.
+//
+// One of its callers, the leader, sleeps and looks on its own thread for all of
+// them. The others are parked. The leader wakes them and yields, so they run on its
+// thread at once.
+type seat struct {
+	pollSet
+	ownAlarm loop.Alarm
+	occupied sync.WaitGroup
+
+	// These change under mu. With callers that wait and no leader, the seat is lent.
+	callers []*blockedCaller
+	size    atomic.Int32 // len(callers)
+	leader  atomic.Pointer[blockedCaller]
+
+	loan     loan
+	listener cancelListener // the leader's
+}
+
+// seatGroup is the seats for one kind of caller. They are made as needed.
+type seatGroup struct {
+	seats atomic.Pointer[[]*seat] // replaced under Device.mu
+}
+
+func (g *seatGroup) all() []*seat {
+	if seats := g.seats.Load(); seats != nil {
+		return *seats
+	}
+	return nil
+}
+
+// allSeats returns the seats, and once the device has failed, all there will be.
+func (d *Device) allSeats() []*seat {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return slices.Concat(d.sharedSeats.all(), d.ownSeats.all())
+}
+
+// seatFor puts c in a seat. It needs Stream.mu.
+func (s *Stream) seatFor(c *blockedCaller, now int64) (*seat, error) {
+	d := s.dev
+	if cursor := &s.cursors[bySeat]; cursor.waits > 0 {
+		cursor.set.seat.join(c, false)
+		return cursor.set.seat, nil
+	}
+	// Parking a caller that is locked to its thread would free no thread.
+	if s.habits.ownsThread(now) && !d.seatsGiven || d.loop.Naive() {
+		return d.ownSeats.join(c, maxSeats)
+	}
+	// A few streams get a seat each, which is the most prompt. More share one, and
+	// so share its wake-ups.
+	for _, k := range d.sharedSeats.all() {
+		if k.count.Load() >= 2 || k.size.Load() > 0 && k.leader.Load() == nil {
+			k.join(c, false)
+			return k, nil
+		}
+	}
+	return d.sharedSeats.join(c, d.options.Seats)
+}
+
+// join puts c in an empty seat, or with so many taken, in the least crowded.
+func (g *seatGroup) join(c *blockedCaller, limit int) (*seat, error) {
+	for {
+		seats := g.all()
+		var least *seat
+		for i := range seats {
+			k := seats[(i+c.stream.id)%len(seats)] // a stream tends to keep its seat
+			if k.size.Load() == 0 && k.join(c, true) {
+				return k, nil
+			}
+			if least == nil || k.size.Load() < least.size.Load() {
+				least = k
+			}
+		}
+		if len(seats) >= limit {
+			least.join(c, false)
+			return least, nil
+		}
+		if err := g.grow(c.stream.dev, len(seats)); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// grow adds a seat, unless the group has grown from that size already.
+func (g *seatGroup) grow(d *Device, size int) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if err := d.Err(); err != nil || len(g.all()) > size {
+		return err
+	}
+	waker, err := sys.NewWaker()
+	if err != nil {
+		return errs.New(gpuring.ErrIO, "making an eventfd to wait on: %w", err)
+	}
+	k := new(seat)
+	k.ownAlarm.Waker = waker
+	if err := k.init(d, &k.ownAlarm); err != nil {
+		waker.Close()
+		return err
+	}
+	k.kind, k.seat = bySeat, k
+	g.seats.Store(new(append(slices.Clone(g.all()), k)))
+	return nil
+}
+
+// join adds a caller, which leads if nobody does.
+func (k *seat) join(c *blockedCaller, onlyIfEmpty bool) (joined bool) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if len(k.callers) == 0 {
+		k.occupied.Add(1)
+		occupiedSeats.Add(1)
+	} else if onlyIfEmpty {
+		return false
+	}
+	c.place, k.callers = len(k.callers), append(k.callers, c)
+	k.size.Add(1)
+	k.leader.CompareAndSwap(nil, c)
+	return true
+}
+
+// leave takes a caller out, and finds another leader if it was that.
+func (k *seat) leave(c *blockedCaller) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if last, _ := pop(&k.callers); last != c {
+		k.callers[c.place], last.place = last, c.place
+	}
+	if k.leader.Load() == c {
+		k.appoint()
+	}
+	if k.size.Add(-1) == 0 {
+		occupiedSeats.Add(-1)
+		k.occupied.Done()
+	}
+}
+
+// appoint makes the newest caller that still waits the leader, since its wait is
+// likely to end last. It reports whether there is one. It needs mu.
+func (k *seat) appoint() bool {
+	for _, c := range slices.Backward(k.callers) {
+		if !c.ended.Load() {
+			k.leader.Store(c)
+			signal(c.wake)
+			return true
+		}
+	}
+	k.leader.Store(nil)
+	return false
+}
+
+// close is for a failed device, whose callers all have their results.
+func (k *seat) close() {
+	k.occupied.Wait()
+	if k.loan.timer != nil {
+		k.loan.timer.Close()
+	}
+	k.listener.close()
+	k.closeBell()
+	k.ownAlarm.Waker.Close()
+}
