@@ -7,11 +7,14 @@ import (
 	"github.com/gpuring/gpuring/plan"
 )
 
-// bellState is the last bell queued for a stream. It is under Stream.mu.
+// bellState is the last bell of a stream. It is under Stream.mu.
 type bellState struct {
-	seq   uint64
-	on    *pollSet // nil before the first
-	rings int      // queued for seq
+	seq      uint64
+	on       *pollSet // nil before the first, and if the last could not be queued
+	rings    int      // queued for seq
+	queueing bool
+	sided    bool // one has been queued, so the side stream is counted
+	queueFn  func()
 }
 
 // mayRing reports whether auto may use a bell. Its side stream would hold up
@@ -19,7 +22,7 @@ type bellState struct {
 func (s *Stream) mayRing() bool {
 	d := s.dev
 	streams := int(d.queued.Load()) + d.options.EngineStreams
-	if s.bell.on == nil {
+	if !s.bell.sided {
 		streams++
 	}
 	return streams <= d.info.Queues && (d.options.EngineStreams > 0 || d.adopted.Load() == 0)
@@ -27,27 +30,61 @@ func (s *Stream) mayRing() bool {
 
 var errNoQueue = errors.New("no hardware queue is left for a side stream")
 
-// ring queues a bell that wakes a poll set once a mark is done, and reports
-// whether there is one. It is called with Stream.mu, and drops that meanwhile.
-func (s *Stream) ring(seq uint64, event driver.Event, on *pollSet) bool {
+// ring has a bell wake a poll set once a mark is done. It reports whether there will
+// be one, and whether the caller must now have queueBell run. It needs Stream.mu.
+func (s *Stream) ring(seq uint64, on *pollSet) (armed, queue bool) {
 	// The side stream runs in order, so a bell behind a later mark would be late.
 	// Allowing one mark at a time also keeps cancelled waits from filling it.
-	if b := s.bell; b.on != nil && !reached(s.done.Load(), b.seq) {
-		if b.seq != seq || b.on == on || b.rings >= 4 {
-			return b.seq == seq && b.on == on
+	b := &s.bell
+	if b.queueing || b.on != nil && !reached(s.done.Load(), b.seq) {
+		if b.seq != seq || b.on == on || b.rings >= 4 || b.queueing {
+			return b.seq == seq && b.on == on, false
 		}
 	} else {
-		s.bell.rings = 0
+		b.rings = 0
 	}
-	asked := s.pending(seq).estimator.band.Park == plan.Bell
-	if !asked && !s.mayRing() || !s.sideMu.TryLock() { // streams may have come since the wait began
-		return false
+	if s.pending(seq).estimator.band.Park != plan.Bell && !s.mayRing() { // streams may have come since the wait began
+		return false, false
+	}
+	b.seq, b.on, b.queueing = seq, on, true
+	b.rings++
+	return true, true
+}
+
+// queueBell can block in the driver, as Mark can, so no wait's thread runs it. If it
+// fails, the wait goes on without a bell.
+func (s *Stream) queueBell() {
+	s.mu.Lock()
+	seq, on := s.bell.seq, s.bell.on
+	var m pendingMark
+	if ended, _ := s.result(seq); !ended {
+		m = *s.pending(seq)
 	}
 	s.mu.Unlock()
+	queued := m.estimator != nil && s.dev.callBy(true, func(driver.Driver) error {
+		return s.ringAfter(m.event, on, m.estimator.band.Park == plan.Bell)
+	}) == nil
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.bell.queueing = false; queued {
+		s.bell.sided = true
+		return
+	}
+	s.bell.on = nil
+	if c := &s.cursors[on.kind]; c.waits > 0 && c.begun && c.seq == seq {
+		c.wait.Armed(false)
+		c.lookSoon()
+	}
+}
+
+func (s *Stream) ringAfter(event driver.Event, on *pollSet, asked bool) error {
+	s.sideMu.Lock()
+	defer s.sideMu.Unlock()
 	d := s.dev
 	err := s.err()
 	if err == nil && s.side == 0 {
-		// Counted first, lest two sets both take the last queue.
+		// Counted first, lest two streams both take the last queue.
 		if err = errNoQueue; int(d.queued.Add(1))+d.options.EngineStreams <= d.info.Queues || asked {
 			s.side, err = d.driver.NewStream()
 		}
@@ -55,15 +92,9 @@ func (s *Stream) ring(seq uint64, event driver.Event, on *pollSet) bool {
 			d.queued.Add(-1)
 		}
 	}
-	if err == nil {
-		on.belled.Store(true)
-		err = d.driver.Ring(s.side, event, on.bell)
+	if err != nil {
+		return err
 	}
-	s.sideMu.Unlock()
-	err = d.checked(err)
-	s.mu.Lock()
-	if err == nil {
-		s.bell = bellState{seq, on, s.bell.rings + 1}
-	}
-	return err == nil
+	on.belled.Store(true)
+	return d.driver.Ring(s.side, event, on.bell)
 }

@@ -24,11 +24,11 @@ func (s *Stream) parkOf(seq uint64) (park plan.Park) {
 // block is Wait under the plan "block": the vendor's own blocking call.
 func (s *Stream) block(seq uint64, began int64) (owed report, err error) {
 	d := s.dev
-	if !d.limiter.enterBlocker() {
+	if !d.limiter.enterUntimed() {
 		_, err := s.result(seq) // the limiter closes only after every stream has failed
 		return owed, err
 	}
-	defer d.limiter.leaveBlocker()
+	defer d.limiter.leaveUntimed()
 	s.mu.Lock()
 	if ended, err := s.result(seq); ended {
 		s.mu.Unlock()

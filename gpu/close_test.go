@@ -131,7 +131,7 @@ func TestLateWorkTouchesNothingThatWasFreedOrReused(t *testing.T) {
 		}
 		out, word := c.Words(1)
 		scratch, s := got(c.Device.Alloc(8)), c.Stream()
-		require.NoError(t, s.Sync(rig.Context(t), c.point("flag")))
+		require.NoError(t, c.markAndWait(s, c.point("flag")))
 		open := c.Gate(s)
 		result := c.await(context.Background(), c.Mark(s, c.point("bell")))
 		if c.Control != nil {
@@ -191,7 +191,7 @@ func TestStreamsThatComeAndGoHoldLittle(t *testing.T) {
 		c := newScene(t, kind, everyWay[0], gpu.Options{Plan: plan.MustParse("flag")})
 		for range 600 { // more than a page has words
 			s := c.Stream()
-			require.NoError(t, s.Sync(rig.Context(t)))
+			require.NoError(t, c.markAndWait(s))
 			require.NoError(t, s.Close())
 		}
 		live, _ := c.Live()
@@ -308,4 +308,22 @@ func racingStep(ctx context.Context, c *scene, s *gpu.Stream, point *gpu.Point, 
 		return m.Wait(ctx)
 	}
 	return <-m.Chan()
+}
+
+func TestAClosedStreamThatNeverFinishesStopsNoReclaiming(t *testing.T) {
+	rig.EachInjectable(t, inWays(everyWay[:1], gpu.Options{}, func(t *testing.T, c *scene) {
+		const stuck = 5
+		for range stuck {
+			s, _ := c.gated()
+			require.NoError(t, s.Close())
+		}
+		before, _ := c.Live()
+		for range 300 {
+			s := c.Stream()
+			require.NoError(t, c.Mark(s).Wait(rig.Context(t)))
+			require.NoError(t, s.Close())
+		}
+		after, _ := c.Live()
+		require.Less(t, after.Events-before.Events, 50)
+	}))
 }

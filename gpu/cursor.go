@@ -134,12 +134,15 @@ func (c *streamCursor) look(now int64, by *pollSet, rang bool) {
 
 	if c.step.Arm {
 		c.step.Arm = false
-		armed := s.ring(seq, event, c.set)
-		if !current() {
+		armed, queue := s.ring(seq, c.set)
+		if c.wait.Armed(armed); queue {
 			s.mu.Unlock()
-			return
+			s.dev.elsewhere(s.bell.queueFn)
+			if s.mu.Lock(); !current() {
+				s.mu.Unlock()
+				return
+			}
 		}
-		c.wait.Armed(armed)
 	}
 	signalled := rang
 	if word := s.word.host; word != nil {

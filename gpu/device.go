@@ -8,7 +8,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
@@ -190,62 +189,6 @@ func (d *Device) allStreams() []*Stream {
 	d.mu.Unlock()
 	slices.SortFunc(streams, func(a, b *Stream) int { return a.id - b.id })
 	return streams
-}
-
-// checked passes on the result of a driver call, and poisons the device if that
-// is fatal.
-func (d *Device) checked(err error) error {
-	if err != nil && errors.Is(err, gpuring.ErrDeviceLost) {
-		d.lose(err)
-		return d.Err()
-	}
-	return err
-}
-
-// call runs fn as a driver call.
-func (d *Device) call(fn func(driver.Driver) error) error {
-	slot, err := d.enter(context.Background(), d.loop.Now())
-	if err != nil {
-		return err
-	}
-	defer d.limiter.leave(slot)
-	return d.checked(fn(d.driver))
-}
-
-var tickers = sync.Pool{New: func() any { return time.NewTicker(time.Hour) }}
-
-// enter takes a slot of the limiter for a call that is not a query.
-func (d *Device) enter(ctx context.Context, now int64) (slot int, err error) {
-	if err := d.Err(); err != nil {
-		return 0, err
-	}
-	if slot, ok := d.limiter.enter(callSlots, now); ok {
-		return slot, nil
-	}
-	d.limiter.queued.Add(1)
-	defer signal(d.limiter.freed) // several slots may have come free with one signal
-	defer d.limiter.queued.Add(-1)
-	recheck := tickers.Get().(*time.Ticker)
-	recheck.Reset(100 * time.Millisecond)
-	defer tickers.Put(recheck)
-	defer recheck.Stop()
-	for {
-		now = d.loop.Now()
-		if slot, ok := d.limiter.enter(callSlots, now); ok {
-			return slot, nil
-		}
-		if err := d.stuck(now); err != nil {
-			return 0, err
-		}
-		select {
-		case <-d.limiter.freed:
-		case <-recheck.C:
-		case <-d.dead:
-			return 0, d.Err()
-		case <-ctx.Done():
-			return 0, errs.Interrupted(ctx.Err())
-		}
-	}
 }
 
 // Close ends every wait with gpuring.ErrClosed, and releases the device's

@@ -38,8 +38,9 @@ package gpu
 // Locks, in the order in which they may be taken:
 //
 //	Stream.submit  orders a stream's submissions; held across driver calls
+//	Stream.asking  keeps a question about a stream apart from its close and capture
 //	Stream.mu      a stream's marks, waits and cursors
 //	pollSet.mu, estimator.mu, Device.mu and the loop's lock, of which one at a time
 //
-// Only Stream.submit and Stream.sideMu are held across a driver call, and neither
+// Only the first two and Stream.sideMu are held across a driver call, and neither
 // a wait that has begun nor Device.Close needs them.

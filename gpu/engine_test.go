@@ -41,7 +41,7 @@ func (c *scene) syncUnderEachPark(s *gpu.Stream, after func()) {
 	for _, text := range shortPlans {
 		c.Busy(s, 300*time.Microsecond)
 		after()
-		require.NoError(c.t, s.Sync(rig.Context(c.t), c.point(text)))
+		require.NoError(c.t, c.markAndWait(s, c.point(text)))
 		after()
 	}
 }
@@ -97,7 +97,7 @@ func TestEngineReleasingItsContextLeavesOursValid(t *testing.T) {
 		c := &scene{Rig: rig.New(t, kind, rig.Config{}), way: everyWay[0], t: t}
 		engine, thread := c.Engine()
 		s := c.Stream()
-		require.NoError(t, s.Sync(rig.Context(t), c.point("flag")))
+		require.NoError(t, c.markAndWait(s, c.point("flag")))
 		_, word := c.Words(1)
 		word[0].Store(7)
 		thread.Do(func() { require.NoError(t, engine.ReleasePrimary(0)) })

@@ -1,6 +1,10 @@
 package gpu
 
-import "math/bits"
+import (
+	"bytes"
+	"math/bits"
+	"runtime/debug"
+)
 
 // Seated returns how many callers of Wait hold a seat, over all devices.
 func Seated() int { return int(occupiedSeats.Load()) }
@@ -27,3 +31,6 @@ func Lock(s *Stream) (unlock func()) {
 
 // Judge is the watchdog's verdict on whether s is stalled.
 func Judge(s *Stream) bool { return s.dev.watchdog.judge(s) }
+
+// InBlockedCaller reports whether the caller is inside a blocked caller's step.
+func InBlockedCaller() bool { return bytes.Contains(debug.Stack(), []byte("(*blockedCaller).step")) }

@@ -45,7 +45,7 @@ func faultUnderWaits(t *testing.T, c *scene, text string) {
 	var streams [8]*gpu.Stream
 	for i := range streams {
 		streams[i] = c.Stream()
-		require.NoError(t, streams[i].Sync(rig.Context(t), point))
+		require.NoError(t, c.markAndWait(streams[i], point))
 	}
 	// The fault is queued first, so that no other stream's work can hold it up.
 	trigger := c.Gate(streams[0])
@@ -205,7 +205,7 @@ func TestOtherDevicesGoOnAfterAFault(t *testing.T) {
 func TestRefusedCallLeavesTheDeviceHealthy(t *testing.T) {
 	rig.EachInjectable(t, func(t *testing.T, kind rig.Kind) {
 		c := newScene(t, kind, everyWay[0], gpu.Options{})
-		s := c.Stream()
+		s, open := c.gated()
 		for _, call := range []rig.Call{rig.NewEvent, rig.Record} {
 			c.FailNext(call, statusOutOfMemory)
 			err := s.Sync(rig.Context(t))
@@ -213,6 +213,7 @@ func TestRefusedCallLeavesTheDeviceHealthy(t *testing.T) {
 			requireStatus(t, statusOutOfMemory, err)
 		}
 		require.Zero(t, c.Device.Stats().PendingMarks)
+		open()
 		require.NoError(t, s.Sync(rig.Context(t)))
 		require.NoError(t, c.Device.Close(rig.Context(t)))
 		requireNothingLive(t, c.Rig)

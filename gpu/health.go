@@ -28,9 +28,14 @@ type Stall struct {
 }
 
 // Health returns the device's state. It makes no driver call and never blocks.
-// A fault is found by a wait or a call, so an idle device shows none.
+// But each call has the driver asked soon afterwards, so a caller that keeps asking
+// learns of any fault within a second, even one that no wait has met.
 func (d *Device) Health() Health {
-	h := Health{Err: cmp.Or(d.Err(), d.stuck(d.loop.Now()))}
+	now := d.loop.Now()
+	if d.Err() == nil {
+		d.watchdog.asked(now)
+	}
+	h := Health{Err: cmp.Or(d.Err(), d.stuck(now))}
 	for _, s := range d.allStreams() {
 		s.mu.Lock()
 		if s.stalled {

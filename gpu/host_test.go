@@ -188,7 +188,7 @@ func TestSpinningBacksOffOnOneProcessor(t *testing.T) {
 func TestSequenceNumbersWrapUnderPendingWaits(t *testing.T) {
 	rig.Each(t, inEveryWay(gpu.Options{}, func(t *testing.T, c *scene) {
 		s, point := c.Stream(), c.point("flag")
-		require.NoError(t, s.Sync(rig.Context(t), point))
+		require.NoError(t, c.markAndWait(s, point))
 		var marks []gpu.Mark
 		var results []<-chan error
 		var opens []func()

@@ -1,8 +1,6 @@
 package gpu
 
 import (
-	"context"
-
 	"github.com/gpuring/gpuring/internal/bridge"
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/plan"
@@ -60,11 +58,32 @@ func (internals) Submit(s *Stream, fn func(driver.Driver, driver.Stream) error) 
 // Batch runs work as Submit does and then marks, with no other submission between
 // them. It fails before work runs if s is capturing or has no room for the mark.
 func (internals) Batch(s *Stream, options []MarkOption, work func(driver.Driver, driver.Stream) error) (Mark, error) {
+	return s.markAfter(options, work)
+}
+
+// Check, Idle and Record are the steps of Sync before its wait, for a caller that
+// makes the last two on a thread of its own choosing. Check never blocks, and is
+// for the user's thread; with local, so are the others.
+func (internals) Check(s *Stream) (local bool, err error) { return s.check() }
+
+// Idle returns a mark that has ended, if s is known to have no work.
+func (internals) Idle(s *Stream, options []MarkOption) (m Mark, idle bool, err error) {
+	estimator, err := s.estimatorFor(options)
+	if err != nil {
+		return Mark{}, false, err
+	}
+	first, idle := s.endIfIdle(estimator)
+	s.dev.tell(&first.owed)
+	return Mark{s, first.seq}, idle, nil
+}
+
+// Record is Mark without Check.
+func (internals) Record(s *Stream, options []MarkOption) (Mark, error) {
 	estimator, err := s.estimatorFor(options)
 	if err != nil {
 		return Mark{}, err
 	}
-	return s.markAfter(context.Background(), estimator, work)
+	return s.record(nil, estimator, nil)
 }
 
 // Rehearsal returns a stream that checks the arguments of Launch, Copy, Fill and

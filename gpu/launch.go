@@ -117,7 +117,7 @@ func (s *Stream) Capture(fn func() error) (g *Graph, err error) {
 	if fn == nil {
 		return nil, errs.New(gpuring.ErrInvalid, "the function is nil")
 	}
-	if err := s.enqueue(func(drv driver.Driver, h driver.Stream) error { return drv.BeginCapture(h, driver.CaptureRelaxed) }); err != nil {
+	if err := s.enqueue(s.beginCapture); err != nil {
 		return nil, err
 	}
 	returned := false
@@ -138,6 +138,12 @@ func (s *Stream) Capture(fn func() error) (g *Graph, err error) {
 	err = fn()
 	returned = true
 	return nil, err
+}
+
+func (s *Stream) beginCapture(drv driver.Driver, h driver.Stream) error {
+	s.asking.Lock() // a question that overlapped this would destroy the capture
+	defer s.asking.Unlock()
+	return drv.BeginCapture(h, driver.CaptureRelaxed)
 }
 
 // LaunchGraph queues one run of g.

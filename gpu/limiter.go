@@ -10,12 +10,12 @@ import (
 // can hold, shows a call that does not return, and tells Close when none is left.
 // Each call holds one slot, which is a bit of busy.
 type callLimiter struct {
-	busy     atomic.Uint64
-	since    [63]atomic.Int64 // when each slot was taken; 0 if it is free
-	blockers atomic.Int32     // blocking waits, which take as long as the work does
-	queued   atomic.Int32     // callers that wait for a slot
-	freed    chan struct{}
-	left     chan struct{} // a call has left the closed limiter
+	busy    atomic.Uint64
+	since   [63]atomic.Int64 // when each slot was taken; 0 if it is free
+	untimed atomic.Int32     // calls with no slot: they cannot block, or block as long as the work lasts
+	queued  atomic.Int32     // callers that wait for a slot
+	freed   chan struct{}
+	left    chan struct{} // a call has left the closed limiter
 }
 
 // Queries have slots of their own, so that launches which block on a full
@@ -52,19 +52,20 @@ func (l *callLimiter) leave(slot int) {
 	}
 }
 
-// enterBlocker admits a blocking wait, if the limiter is open.
-func (l *callLimiter) enterBlocker() bool {
-	l.blockers.Add(1)
+// enterUntimed admits a call with no slot, if the limiter is open.
+func (l *callLimiter) enterUntimed() bool {
+	l.untimed.Add(1)
 	if l.busy.Load()&limiterClosed != 0 {
-		l.leaveBlocker()
+		l.leaveUntimed()
 		return false
 	}
 	return true
 }
 
-func (l *callLimiter) leaveBlocker() {
-	l.blockers.Add(-1)
-	signal(l.left)
+func (l *callLimiter) leaveUntimed() {
+	if l.untimed.Add(-1); l.busy.Load()&limiterClosed != 0 {
+		signal(l.left)
+	}
 }
 
 // oldest returns the age of the oldest call in those slots, or 0.
@@ -81,7 +82,7 @@ func (l *callLimiter) oldest(slots uint64, now int64) time.Duration {
 // close admits no more calls, and returns when the last has left.
 func (l *callLimiter) close() {
 	l.busy.Or(limiterClosed)
-	for l.busy.Load() != limiterClosed || l.blockers.Load() > 0 {
+	for l.busy.Load() != limiterClosed || l.untimed.Load() > 0 {
 		<-l.left
 	}
 }

@@ -137,22 +137,4 @@ func (m *marks) Subscribe(seq uint64, w *loop.Waiter) error {
 	return nil
 }
 
-func (m *marks) Predict(seq uint64) (at int64, ok bool) {
-	s := (*Stream)(m)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if ended, _ := s.result(seq); ended {
-		return 0, false
-	}
-	// An earlier mark with no estimate is part of the later one's samples.
-	at = s.lastEnd
-	for n := s.done.Load(); n != seq; {
-		n++
-		t := s.pending(n)
-		t.estimator.mu.Lock()
-		length, known := t.estimator.estimate.Length(&t.estimator.band)
-		t.estimator.mu.Unlock()
-		at, ok = max(at, t.recordedAt)+length, known
-	}
-	return at, ok
-}
+func (m *marks) Predict(seq uint64) (at int64, ok bool) { return (*Stream)(m).predict(seq) }

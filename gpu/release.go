@@ -16,7 +16,7 @@ type owned struct {
 	events    [2][]driver.Event // spare, by kind
 	wordPages [][]byte
 	words     []flagWord // spare
-	orphans   []orphan   // oldest first
+	orphans   []orphan   // in the order in which they will be looked at
 
 	leak     bool // the GPU may touch memory at a time that we cannot know
 	released bool // the device is closed, and only host buffers are left
@@ -170,7 +170,7 @@ func (d *Device) idle(streams []*Stream) bool {
 		}
 		if !eventually(func() bool {
 			if s.adopted { // its owner may have destroyed it, so the driver must not be asked
-				return !s.unmarked && (s.word.host == nil || atomic.LoadUint64(s.word.host) == s.lastWorded)
+				return !s.unmarked.Load() && (s.word.host == nil || atomic.LoadUint64(s.word.host) == s.lastWorded)
 			}
 			idle, err := d.driver.QueryStream(s.handle)
 			return idle && err == nil
@@ -219,41 +219,46 @@ func (d *Device) spareWord() (flagWord, error) {
 	return at(0), nil
 }
 
-// orphan notes where the work of a closing stream ends, and takes back what
-// earlier ones are done with. The caller is inside the limiter.
+// orphan notes where the work of a closing stream ends. The caller is inside the limiter.
 func (d *Device) orphan(s *Stream) {
-	d.mu.Lock()
-	orphans := d.owned.orphans
-	d.owned.orphans = nil
-	d.mu.Unlock()
-	finished := 0
-	for ; finished < len(orphans); finished++ {
-		if done, _ := d.driver.Query(orphans[finished].end); !done {
-			break
-		}
+	d.reclaim()
+	if s.adopted && !s.unmarked.Load() && s.word.host == nil && s.last == s.done.Load() {
+		return
 	}
-	var err error
-	if !s.adopted || s.unmarked || s.word.host != nil || s.last != s.done.Load() {
-		var end driver.Event
-		if end, err = d.spareEvent(driver.PlainEvent); err == nil {
-			left := orphan{end: end}
-			if err = d.driver.Record(s.handle, end, 0, 0); err == nil {
-				left.word = s.word // otherwise it may be written at any time, and is never reused
-			}
-			orphans = append(orphans, left)
+	end, err := d.spareEvent(driver.PlainEvent)
+	left := orphan{end: end}
+	if err == nil {
+		if err = d.driver.Record(s.handle, end, 0, 0); err == nil {
+			left.word = s.word // otherwise it may be written at any time, and is never reused
 		}
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	if d.owned.leak = d.owned.leak || err != nil; end != 0 {
+		d.owned.orphans = append(d.owned.orphans, left)
+	}
+}
+
+// reclaim takes back what closed streams are done with. It looks at them in turn, and
+// stops at the second that still runs: so it is quick, and none holds up the rest.
+func (d *Device) reclaim() {
 	o := &d.owned
-	o.leak = o.leak || err != nil
-	for _, orphan := range orphans[:finished] {
-		o.events[driver.PlainEvent] = append(o.events[driver.PlainEvent], orphan.end)
-		if orphan.word.host != nil {
-			o.words = append(o.words, orphan.word)
+	d.mu.Lock()
+	for left, running := len(o.orphans), 0; left > 0 && len(o.orphans) > 0 && running < 2; left-- {
+		next := o.orphans[0]
+		o.orphans = o.orphans[1:]
+		d.mu.Unlock()
+		done, _ := d.driver.Query(next.end)
+		if d.mu.Lock(); !done {
+			o.orphans = append(o.orphans, next)
+			running++
+			continue
+		}
+		if o.events[driver.PlainEvent] = append(o.events[driver.PlainEvent], next.end); next.word.host != nil {
+			o.words = append(o.words, next.word)
 		}
 	}
-	o.orphans = append(orphans[finished:], o.orphans...)
+	d.mu.Unlock()
 }
 
 // dismantle hands back what a failed stream holds. The caller is inside the

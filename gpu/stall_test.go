@@ -245,11 +245,12 @@ func TestStuckLaunchesHoldFewThreads(t *testing.T) {
 		const callers, admitted = 40, 8
 		watched, open := c.gated()
 		m := c.Mark(watched)
-		inside, resume := c.Hang(rig.Launch)
 		streams := make([]*gpu.Stream, callers)
 		for i := range streams {
 			streams[i] = c.Stream()
 		}
+		c.Gate(streams...)
+		inside, resume := c.Hang(rig.Launch)
 		results := make(chan error, callers)
 		for _, s := range streams {
 			go func() { results <- s.Launch(c.Kernel(kernels.Busy), gpu.Shape{}, 0, 0, 0) }()
@@ -278,6 +279,7 @@ func TestStuckLaunchesHoldFewThreads(t *testing.T) {
 func TestSyncKeepsOutOfAStuckDriver(t *testing.T) {
 	rig.EachInjectable(t, onBothLoops(gpu.Options{StuckAfter: soon}, func(t *testing.T, c *scene) {
 		a, b := c.Stream(), c.Stream()
+		open := c.Gate(a, b)
 		inside, resume := c.Hang(rig.Record)
 		first := inBackground(func() error { return a.Sync(context.Background()) })
 		rig.Eventually(t, "a call hung", func() bool { return inside() > 0 })
@@ -288,6 +290,7 @@ func TestSyncKeepsOutOfAStuckDriver(t *testing.T) {
 		}
 		patient := inBackground(func() error { return b.Sync(rig.Context(t)) })
 		resume()
+		open()
 		require.NoError(t, rig.Receive(t, first))
 		require.NoError(t, rig.Receive(t, patient))
 	}))

@@ -1,7 +1,6 @@
 package gpu
 
 import (
-	"context"
 	"fmt"
 	"math"
 	"sync"
@@ -10,8 +9,6 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/loop"
-	"github.com/gpuring/gpuring/plan"
 )
 
 // Stream is a queue of GPU work that runs in order.
@@ -27,9 +24,14 @@ type Stream struct {
 	// it can be cancelled. The next fields are its holder's.
 	submit     chan struct{}
 	launch     *driver.Launch
-	unmarked   bool // work was queued after the last mark
 	lastWorded uint64
 	retired    bool
+
+	unmarked atomic.Bool // work was queued after the last mark
+
+	// Asking whether the stream is idle needs no right to submit, so it reads this
+	// lock. Closing the stream and beginning a capture take it.
+	asking sync.RWMutex
 
 	sideMu sync.Mutex
 	side   driver.Stream // carries the bells; 0 until there is one
@@ -39,21 +41,23 @@ type Stream struct {
 	done    atomic.Uint64
 	failure atomic.Pointer[error]
 
-	mu           sync.Mutex
-	last         uint64
-	marks        []pendingMark // a ring, by sequence number
-	events       [2][]driver.Event
-	blocking     map[driver.Event]int // events that a blocking wait is inside
-	word         flagWord             // set once, with the right to submit too
-	words        map[*Word]struct{}   // of NewWord, and open; Gauge.Mu is taken after mu
-	cursors      [2]streamCursor
-	habits       habits
-	spareCallers []*blockedCaller
-	bell         bellState
-	lastEnd      int64  // when the last watched mark ended
-	sought       uint64 // the newest mark that was ever awaited, or done
-	movedAt      int64  // when a mark last ended, or sought last left done
-	stalled      bool
+	mu             sync.Mutex
+	last           uint64
+	marks          []pendingMark // a ring, by sequence number
+	events         [2][]driver.Event
+	blocking       map[driver.Event]int // events that a blocking wait is inside
+	word           flagWord             // set once, with the right to submit too
+	words          map[*Word]struct{}   // of NewWord, and open; Gauge.Mu is taken after mu
+	cursors        [2]streamCursor
+	habits         habits
+	spareCallers   []*blockedCaller
+	spareHandovers []*handover
+	forecast       forecast
+	bell           bellState
+	lastEnd        int64  // when the last watched mark ended
+	sought         uint64 // the newest mark that was ever awaited, or done
+	movedAt        int64  // when a mark last ended, or sought last left done
+	stalled        bool
 }
 
 // firstSeq makes every stream's sequence numbers wrap early in its life, so
@@ -87,7 +91,8 @@ func (d *Device) addStream(adopted bool, open func() (driver.Stream, error)) (*S
 		c := &s.cursors[i]
 		c.stream, c.timer.Value = s, c
 	}
-	err := d.call(func(drv driver.Driver) (err error) {
+	s.bell.queueFn = s.queueBell
+	err := d.callBy(adopted, func(drv driver.Driver) (err error) {
 		if s.handle, err = open(); err != nil {
 			return err
 		}
@@ -149,8 +154,9 @@ func (s *Stream) err() error {
 	return nil
 }
 
-// begin takes the right to submit and a slot of the limiter, until end.
-func (s *Stream) begin(ctx context.Context) (slot int, now int64, err error) {
+// begin takes the right to submit and a slot of the limiter, until end. It gives
+// up with errInterrupted if done closes first.
+func (s *Stream) begin(done <-chan struct{}) (slot int, now int64, err error) {
 	if err = s.err(); err != nil {
 		return 0, 0, err
 	}
@@ -161,13 +167,13 @@ func (s *Stream) begin(ctx context.Context) (slot int, now int64, err error) {
 		case <-s.submit:
 		case <-s.dead:
 			return 0, 0, s.err()
-		case <-ctx.Done():
-			return 0, 0, errs.Interrupted(ctx.Err())
+		case <-done:
+			return 0, 0, errInterrupted
 		}
 	}
 	if err = s.err(); err == nil {
 		now = s.dev.loop.Now()
-		slot, err = s.dev.enter(ctx, now)
+		slot, err = s.dev.enter(done, now)
 	}
 	if err != nil {
 		s.submit <- struct{}{}
@@ -182,175 +188,20 @@ func (s *Stream) end(slot int) {
 
 // enqueue runs a driver call that queues work on s.
 func (s *Stream) enqueue(fn func(driver.Driver, driver.Stream) error) error {
-	slot, _, err := s.begin(context.Background())
+	slot, _, err := s.begin(nil)
 	if err != nil {
 		return err
 	}
 	defer s.end(slot)
-	s.unmarked = true
+	defer s.unmarked.Store(true)
 	return s.dev.checked(fn(s.dev.driver, s.handle))
-}
-
-// Mark returns a mark that covers the work queued so far, and nothing later.
-// It fails with gpuring.ErrLimit while MaxMarks marks are unfinished, and with
-// gpuring.ErrCapturing, leaving the capture whole, while s captures a graph.
-func (s *Stream) Mark(options ...MarkOption) (Mark, error) {
-	estimator, err := s.estimatorFor(options)
-	if err != nil {
-		return Mark{}, err
-	}
-	return s.mark(context.Background(), estimator)
-}
-
-// Sync waits for the work queued so far. It is Mark and then Mark.Wait.
-func (s *Stream) Sync(ctx context.Context, options ...MarkOption) error {
-	if ctx == nil {
-		return loop.ErrNilContext
-	}
-	estimator, err := s.estimatorFor(options)
-	if err != nil {
-		return err
-	}
-	var m Mark
-	if g := &s.dev.limiter; g.busy.Load() != 0 && g.oldest(callSlots|querySlots, s.dev.loop.Now()) >= waitDoubt && ctx.Done() != nil {
-		m, err = s.markAside(ctx, estimator)
-	} else {
-		m, err = s.mark(ctx, estimator)
-	}
-	if err != nil {
-		return err
-	}
-	return s.wait(ctx, m.seq)
-}
-
-// markAside marks from another goroutine, for a caller that has promised to
-// return while the driver may be stuck. The limiter bounds those that stay behind.
-func (s *Stream) markAside(ctx context.Context, estimator *estimator) (Mark, error) {
-	var m Mark
-	result := make(chan error, 1)
-	go func() {
-		var err error
-		m, err = s.mark(ctx, estimator)
-		result <- err
-	}()
-	select {
-	case err := <-result:
-		return m, err
-	case <-s.dead:
-		return Mark{}, s.err()
-	case <-ctx.Done():
-		return Mark{}, errs.Interrupted(ctx.Err())
-	}
-}
-
-func (s *Stream) mark(ctx context.Context, estimator *estimator) (Mark, error) {
-	return s.markAfter(ctx, estimator, nil)
-}
-
-// markAfter runs work, if there is any, once the mark is sure of its event.
-func (s *Stream) markAfter(ctx context.Context, estimator *estimator, work func(driver.Driver, driver.Stream) error) (Mark, error) {
-	callSlot, now, err := s.begin(ctx)
-	if err != nil {
-		return Mark{}, err
-	}
-	d, seq := s.dev, s.last+1
-	defer s.end(callSlot)
-
-	if estimator.band.Park == plan.Block {
-		d.blocks.Store(true)
-	}
-	var word uint64
-	if estimator.band.Park == plan.Flag && d.info.Words {
-		if word, err = s.flagWord(); err != nil {
-			return Mark{}, d.checked(err)
-		}
-	}
-	event, err := s.takeEvent(estimator.eventKind(), now)
-	if err != nil {
-		return Mark{}, d.checked(err)
-	}
-	if work != nil {
-		err = d.checked(s.runUncaptured(work))
-		now = d.loop.Now()
-	}
-	if err == nil {
-		err = d.checked(d.driver.Record(s.handle, event, word, seq))
-	}
-	if err == nil && word != 0 {
-		s.lastWorded = seq
-	}
-
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if err == nil {
-		err = s.err()
-		s.unmarked = err != nil
-	}
-	if err != nil {
-		s.recycle(&pendingMark{event: event, estimator: estimator})
-		return Mark{}, err
-	}
-	s.push(pendingMark{event: event, estimator: estimator, recordedAt: now})
-	return Mark{s, seq}, nil
-}
-
-// runUncaptured needs the right to submit.
-func (s *Stream) runUncaptured(work func(driver.Driver, driver.Stream) error) error {
-	if err := s.dev.driver.Uncaptured(s.handle); err != nil {
-		return err
-	}
-	s.unmarked = true
-	return work(s.dev.driver, s.handle)
-}
-
-// flagWord returns the device address of the stream's word.
-func (s *Stream) flagWord() (uint64, error) {
-	if s.word.host == nil {
-		word, err := s.dev.spareWord()
-		if err != nil {
-			return 0, err
-		}
-		s.lastWorded = s.last
-		atomic.StoreUint64(word.host, s.last)
-		s.mu.Lock()
-		s.word = word
-		s.mu.Unlock()
-	}
-	return s.word.addr, nil
-}
-
-// takeEvent returns an event for one more mark, if the limit allows one.
-func (s *Stream) takeEvent(kind driver.EventKind, now int64) (driver.Event, error) {
-	// Marks that nobody awaits are found done only here. Looking each time their
-	// number doubles keeps both the queries and the events few.
-	limit := uint64(s.dev.options.MaxMarks)
-	if pending := s.last - s.done.Load(); pending >= limit || pending >= 8 && pending&(pending-1) == 0 {
-		s.catchUp(now, nil)
-		if err := s.err(); err != nil {
-			return 0, err
-		}
-		if s.last-s.done.Load() >= limit {
-			return 0, errs.New(gpuring.ErrLimit, "%v has %d unfinished marks, which is the most: wait for one first", s, limit)
-		}
-	}
-	s.mu.Lock()
-	free := s.events[kind]
-	for i := len(free) - 1; i >= 0; i-- {
-		if e := free[i]; kind == driver.PlainEvent || s.blocking[e] == 0 {
-			free[i] = free[len(free)-1]
-			s.events[kind] = free[:len(free)-1]
-			s.mu.Unlock()
-			return e, nil
-		}
-	}
-	s.mu.Unlock()
-	return s.dev.spareEvent(kind)
 }
 
 var errStreamClosed = errs.New(gpuring.ErrClosed, "the stream is closed")
 
 // Close ends the stream's waits with gpuring.ErrClosed, and destroys it unless
-// it was adopted. Work that is queued still runs. It may be called again.
+// it was adopted. Work that is queued still runs. Close waits for any driver call
+// on the stream that an earlier timeout left behind. It may be called again.
 func (s *Stream) Close() error {
 	s.fail(errStreamClosed)
 	d := s.dev
@@ -360,6 +211,8 @@ func (s *Stream) Close() error {
 		return nil // the device's release sees to it
 	}
 	defer func() { s.submit <- struct{}{} }()
+	s.asking.Lock()
+	defer s.asking.Unlock()
 	err := d.call(func(driver.Driver) error {
 		if !s.retired {
 			s.retired = true

@@ -6,7 +6,6 @@ import (
 	"sync/atomic"
 
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/loop"
 	"github.com/gpuring/gpuring/internal/sys"
 	"github.com/gpuring/gpuring/plan"
 )
@@ -57,11 +56,11 @@ func (s *Stream) wait(ctx context.Context, seq uint64) error {
 	if ended, err := s.result(seq); ended {
 		return err
 	}
-	if s.dev.loop.OnLoop() {
+	if refusal := s.dev.loop.MayBlock(); refusal != nil {
 		if ended, err := s.poll(seq); ended {
 			return err
 		}
-		return loop.ErrSelfWait
+		return refusal
 	}
 	deadline := int64(sys.Never)
 	if t, ok := ctx.Deadline(); ok {

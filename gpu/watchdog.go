@@ -16,15 +16,24 @@ import (
 // probeEvery is how often health probes run while anything is awaited.
 const probeEvery = 100 * time.Millisecond
 
+// While Health is being asked, a device that nobody waits for is checked this often,
+// for twice as long as the last two calls were apart, up to mostChecking.
+const (
+	checkEvery   = 500 * time.Millisecond
+	mostChecking = int64(time.Minute)
+)
+
 // watchdog looks for stalls, and runs the health probes. It ticks only while a
-// mark that was awaited is unfinished, and on the runtime's timers, so that it
-// still works when the loop is stuck.
+// mark that was awaited is unfinished or Health is being asked, and on the runtime's
+// timers, so that it still works when the loop is stuck.
 type watchdog struct {
 	dev     *Device
 	period  time.Duration
 	armed   atomic.Bool
 	real    *time.Timer
 	virtual *loop.Timer
+
+	askedAt, checkUntil atomic.Int64 // by Health; checkUntil is 0 once no check is owed
 
 	// At most one tick is inside the driver, and one inside the user's probes.
 	inDriver, inProbes atomic.Bool
@@ -40,7 +49,7 @@ type watchdog struct {
 func (g *watchdog) init(d *Device) {
 	o := d.options
 	g.dev = d
-	g.period = min(max(min(o.StallAfter, o.StuckAfter, cmp.Or(o.StallLimit, time.Hour))/4, time.Millisecond), time.Second)
+	g.period = min(max(min(o.StallAfter, o.StuckAfter, cmp.Or(o.StallLimit, time.Hour))/4, time.Millisecond), checkEvery)
 	if d.loop.Virtual() {
 		g.virtual = d.loop.NewTimer(func(error) { g.tick() })
 	} else {
@@ -53,6 +62,16 @@ func (g *watchdog) arm() {
 	if !g.armed.Load() && !g.armed.Swap(true) {
 		g.set()
 	}
+}
+
+// asked notes a call of Health.
+func (g *watchdog) asked(now int64) {
+	until := now
+	if last := g.askedAt.Swap(now); last != 0 && now-last < mostChecking {
+		until += min(2*(now-last), mostChecking)
+	}
+	g.checkUntil.Store(max(until, g.checkUntil.Load()))
+	g.arm()
 }
 
 func (g *watchdog) set() {
@@ -112,7 +131,17 @@ func (g *watchdog) tick() {
 		defer s.mu.Unlock()
 		return s.sought == s.done.Load()
 	})
-	if len(streams) == 0 {
+	until := g.checkUntil.Load()
+	if until != 0 && (d.loop.Now() < until || !g.checkUntil.CompareAndSwap(until, 0)) && d.Err() == nil {
+		g.arm()
+	}
+	if len(streams) == 0 { // otherwise their queries find any fault
+		if until != 0 {
+			g.alone(func(int64) {
+				_, err := g.queryEvent()
+				_ = d.checked(err)
+			})
+		}
 		return
 	}
 	g.arm() // before anything that may not return
@@ -149,7 +178,7 @@ func (g *watchdog) alone(fn func(now int64)) {
 	}
 	defer g.inDriver.Store(false)
 	now := g.dev.loop.Now()
-	if slot, ok := g.dev.limiter.enter(querySlots, now); ok {
+	if slot, ok := g.dev.limiter.enter(callSlots|querySlots, now); ok {
 		defer g.dev.limiter.leave(slot)
 		fn(now)
 	}
@@ -179,6 +208,16 @@ func (g *watchdog) judge(s *Stream) bool {
 	return stalled
 }
 
+// queryEvent finds any fault that the driver knows of, whoever met it.
+func (g *watchdog) queryEvent() (done bool, err error) {
+	if g.event == 0 {
+		if g.event, err = g.dev.driver.NewEvent(driver.PlainEvent); err != nil {
+			return false, err
+		}
+	}
+	return g.dev.driver.Query(g.event)
+}
+
 // probeDevice makes an empty submission on a private stream, since some drivers
 // report a lost device only then.
 func (g *watchdog) probeDevice() (err error) {
@@ -189,13 +228,8 @@ func (g *watchdog) probeDevice() (err error) {
 		}
 		d.queued.Add(1)
 	}
-	if g.event == 0 {
-		if g.event, err = d.driver.NewEvent(driver.PlainEvent); err != nil {
-			return err
-		}
-	}
 	// One at a time, lest probes fill the queue of a device that runs nothing.
-	if done, err := d.driver.Query(g.event); !done {
+	if done, err := g.queryEvent(); !done {
 		return err
 	}
 	return d.driver.Record(g.stream, g.event, 0, 0)

@@ -139,6 +139,11 @@ func (c *scene) goWait(ctx context.Context, m gpu.Mark, result chan error) {
 	rig.Eventually(c.t, "the wait began", func() bool { return begun() > before || len(result) > 0 })
 }
 
+// markAndWait is Sync that makes a mark even if the stream is idle.
+func (c *scene) markAndWait(s *gpu.Stream, options ...gpu.MarkOption) error {
+	return c.Mark(s, options...).Wait(rig.Context(c.t))
+}
+
 // needsContext skips a test of what Chan does not have.
 func (c *scene) needsContext() {
 	if c.form == "chan" {

@@ -26,6 +26,8 @@ type Word struct {
 	buffer    Buffer
 	p         *uint64
 	parked    sync.Mutex // held by a hardware park, which reads p without gauge.Mu
+	asking    atomic.Bool
+	askFn     func()
 
 	// Under gauge.Mu.
 	begun     bool // wait is about the lowest awaited value
@@ -56,6 +58,7 @@ func (s *Stream) NewWord(options ...MarkOption) (*Word, error) {
 		at = &estimator{band: at.band}
 	}
 	w := &Word{stream: s, estimator: at}
+	w.askFn = (*gauged)(w).ask
 	if err := w.gauge.Init(s.dev.loop, (*gauged)(w), 0); err != nil {
 		return nil, err
 	}
@@ -149,9 +152,7 @@ func (w *gauged) Retarget(reached bool) {
 // pace returns when the step that a wait beginning now is for began, and its usual
 // length. A kernel that streams does not pause while its last value is used.
 func (w *gauged) pace(now int64) (start, length int64, known bool) {
-	w.estimator.mu.Lock()
-	defer w.estimator.mu.Unlock()
-	length, known = w.estimator.estimate.Length(&w.estimator.band)
+	length, known = w.estimator.length()
 	if known && now-w.reachedAt < length {
 		return w.reachedAt, length, true
 	}
@@ -181,11 +182,17 @@ func (w *gauged) begin(now int64) {
 }
 
 func (w *gauged) Look(now int64) {
-	if !w.advance(now) {
-		return
+	if w.advance(now) && !w.asking.Swap(true) {
+		w.stream.dev.elsewhere(w.askFn)
 	}
-	idle := w.stream.idle(now)
+}
+
+// ask asks the stream about faults, and gives up on a word that nothing will move.
+func (w *gauged) ask() {
+	defer w.asking.Store(false)
 	g, d := &w.gauge, w.stream.dev
+	now := d.loop.Now()
+	idle := w.stream.idle(now)
 	g.Mu.Lock()
 	defer g.Mu.Unlock()
 	seen := g.Observe()
@@ -241,27 +248,4 @@ func (w *gauged) advance(now int64) (ask bool) {
 		w.askedAt = now
 	}
 	return ask
-}
-
-// idle reports whether s is known to have no work, and poisons the device if the
-// driver knows of a fault. The right to submit keeps the handle alive; whoever else
-// has it is queueing work, and would be told of a fault.
-func (s *Stream) idle(now int64) bool {
-	select {
-	case <-s.submit:
-	default:
-		return false
-	}
-	defer func() { s.submit <- struct{}{} }()
-	d := s.dev
-	if s.err() != nil {
-		return false
-	}
-	slot, ok := d.enterQuery(now, pollDoubt)
-	if !ok {
-		return false
-	}
-	defer d.limiter.leave(slot)
-	idle, err := d.driver.QueryStream(s.handle)
-	return d.checked(err) == nil && idle
 }
