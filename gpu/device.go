@@ -110,10 +110,16 @@ func newDevice(r *reactor.Reactor, drv driver.Driver, o Options) (*Device, error
 // part is a Device as its loop sees it.
 type part Device
 
-func (p *part) Next() int64                { return p.onLoop.dueAt() }
-func (p *part) Look(now int64, eager bool) { p.onLoop.round(now, eager) }
-func (p *part) Expected(now int64) int64   { return p.onLoop.expected(now) }
-func (p *part) Shut() <-chan struct{}      { return (*Device)(p).shut() }
+func (p *part) Next() int64              { return min(p.onLoop.dueAt(), p.watchdog.virtual.Load()) }
+func (p *part) Expected(now int64) int64 { return p.onLoop.expected(now) }
+func (p *part) Shut() <-chan struct{}    { return (*Device)(p).shut() }
+
+func (p *part) Look(now int64, eager bool) {
+	if p.onLoop.round(now, eager); now >= p.watchdog.virtual.Load() {
+		p.watchdog.virtual.Store(sys.Never)
+		p.watchdog.tick()
+	}
+}
 
 // Info describes the device.
 func (d *Device) Info() Info { return d.info }

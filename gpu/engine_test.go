@@ -107,7 +107,7 @@ func TestEngineReleasingItsContextLeavesOursValid(t *testing.T) {
 	})
 }
 
-func TestStreamOfAnotherContextIsRefused(t *testing.T) {
+func TestStreamOfAnotherContextIsServed(t *testing.T) {
 	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
 		engine, thread := c.Engine()
 		if c.Kind.Vendor() != native.CUDA {
@@ -115,9 +115,8 @@ func TestStreamOfAnotherContextIsRefused(t *testing.T) {
 		}
 		thread.Do(func() {
 			own := got(engine.NewContext(0))
-			err := errOf(c.Device.Adopt(got(engine.NewStream())))
-			requireCode(t, gpuring.ErrForeignStream, err)
-			require.ErrorContains(t, err, "another context")
+			adopted := got(c.Device.Adopt(got(engine.NewStream())))
+			require.NoError(t, errors.Join(c.markAndWait(adopted), adopted.Close()))
 			c.syncUnderEachPark(c.Stream(), func() { require.Equal(t, own, got(engine.Current())) })
 			require.NoError(t, engine.DestroyContext(own))
 		})

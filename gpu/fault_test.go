@@ -205,7 +205,9 @@ func TestOtherDevicesGoOnAfterAFault(t *testing.T) {
 func TestRefusedCallLeavesTheDeviceHealthy(t *testing.T) {
 	rig.EachInjectable(t, func(t *testing.T, kind rig.Kind) {
 		c := newScene(t, kind, everyWay[0], gpu.Options{})
-		s, open := c.gated()
+		s := c.Stream()
+		gate, word := c.Words(1)
+		require.NoError(t, s.Launch(c.Kernel(kernels.Gate), gpu.Shape{}, gate.Addr(), uint64(rig.Patience)))
 		for _, call := range []rig.Call{rig.NewEvent, rig.Record} {
 			c.FailNext(call, statusOutOfMemory)
 			err := s.Sync(rig.Context(t))
@@ -213,8 +215,8 @@ func TestRefusedCallLeavesTheDeviceHealthy(t *testing.T) {
 			requireStatus(t, statusOutOfMemory, err)
 		}
 		require.Zero(t, c.Device.Stats().PendingMarks)
-		open()
-		require.NoError(t, s.Sync(rig.Context(t)))
+		word[0].Store(1)
+		require.NoError(t, errors.Join(s.Sync(rig.Context(t)), gate.Free()))
 		require.NoError(t, c.Device.Close(rig.Context(t)))
 		requireNothingLive(t, c.Rig)
 	})

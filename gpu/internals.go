@@ -66,7 +66,7 @@ func (internals) Batch(s *Stream, options []MarkOption, work func(driver.Driver,
 // for the user's thread; with local, so are the others.
 func (internals) Check(s *Stream) (local bool, err error) { return s.check() }
 
-// Idle returns a mark that has ended, if s is known to have no work.
+// Idle returns a mark that has ended or is about to, if s is known to have no work.
 func (internals) Idle(s *Stream, options []MarkOption) (m Mark, idle bool, err error) {
 	estimator, err := s.estimatorFor(options)
 	if err != nil {

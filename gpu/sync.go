@@ -64,7 +64,7 @@ func (s *Stream) markUnlessIdle(done <-chan struct{}, e *estimator) marking {
 	return marking{seq: m.seq, err: err}
 }
 
-// endIfIdle is a whole wait, if the stream is idle. Its seq is of a mark that has ended.
+// endIfIdle stands in for a mark if the stream is idle. Its seq is the last mark's.
 func (s *Stream) endIfIdle(e *estimator) (first marking, idle bool) {
 	d := s.dev
 	s.mu.Lock()
@@ -74,7 +74,10 @@ func (s *Stream) endIfIdle(e *estimator) (first marking, idle bool) {
 	if !s.idle(now) {
 		return first, false
 	}
-	s.finish(first.seq, now, nil)
+	// An event can read as pending for a moment after its stream has read as idle.
+	if ended, _ := s.poll(first.seq); !ended {
+		return first, true
+	}
 	d.loop.Waits[loop.MarkWait].Add(1)
 	d.tally.served[bySeat].Add(1)
 	d.tally.waited.Observe(0)

@@ -64,7 +64,7 @@ func TestSyncOfAnIdleStreamIsAWaitLikeAnyOther(t *testing.T) {
 	m := v.work(s, time.Millisecond)
 	v.advance(2 * time.Millisecond)
 	require.NoError(t, s.Sync(context.Background()))
-	require.Zero(t, v.queries.Load())
+	require.EqualValues(t, 1, v.queries.Load())
 	require.Zero(t, v.Stats().PendingMarks)
 	require.NoError(t, m.Wait(context.Background()))
 	require.EqualValues(t, 1, v.Stats().ServedByCallers)
@@ -111,4 +111,3 @@ func TestCallersThatOwnTheirThreadsGetASeatEachUnlessSeatsIsGiven(t *testing.T) 
 		}
 	}
 }
-

@@ -10,7 +10,7 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // probeEvery is how often health probes run while anything is awaited.
@@ -31,7 +31,7 @@ type watchdog struct {
 	period  time.Duration
 	armed   atomic.Bool
 	real    *time.Timer
-	virtual *loop.Timer
+	virtual atomic.Int64 // when a virtual loop, which has no real timer, is to run the tick
 
 	askedAt, checkUntil atomic.Int64 // by Health; checkUntil is 0 once no check is owed
 
@@ -50,9 +50,7 @@ func (g *watchdog) init(d *Device) {
 	o := d.options
 	g.dev = d
 	g.period = min(max(min(o.StallAfter, o.StuckAfter, cmp.Or(o.StallLimit, time.Hour))/4, time.Millisecond), checkEvery)
-	if d.loop.Virtual() {
-		g.virtual = d.loop.NewTimer(func(error) { g.tick() })
-	} else {
+	if g.virtual.Store(sys.Never); !d.loop.Virtual() {
 		g.real = time.AfterFunc(time.Hour, g.tick)
 		g.real.Stop()
 	}
@@ -87,17 +85,16 @@ func (g *watchdog) setLocked() {
 	}
 	if g.slow = period > probeEvery; g.real != nil {
 		g.real.Reset(period)
-	} else if g.virtual.After(period) != nil {
-		g.armed.Store(false)
+	} else {
+		g.virtual.Store(sys.Add(g.dev.loop.Now(), period))
 	}
 }
 
 func (g *watchdog) stop() {
 	if g.real != nil {
 		g.real.Stop()
-	} else {
-		g.virtual.Stop()
 	}
+	g.virtual.Store(sys.Never)
 }
 
 // AddProbe adds a check for a failure that only another library knows of, such
