@@ -33,7 +33,7 @@ enum {
   SEEN_LOADED = 1,  // the library was loaded
   SEEN_DRIVER = 2,  // CUDA's driver was loaded: known from a look-up, or at exit
   SEEN_HOOK = 4,    // a launch, a copy or a wait reached a hook
-  SEEN_HIP = 8,     // HIP was loaded: known from a look-up, or at exit
+  SEEN_HIP = 8,     // HIP was loaded: known at the start, or at exit
   SEEN_FULL = 16,   // a process or a thread found no free record
   SEEN_BLOCKING = 32 // the program had made a wait a blocking one itself
 };
@@ -75,7 +75,8 @@ struct shared_process {
   struct shared_totals totals;
   uint64_t faults;     // how often fault has been set
   uint32_t fault_call; // the call that returned it
-  uint32_t unused[9];
+  uint32_t unused;
+  uint64_t by_call[4]; // waits, from CALL_STREAM to CALL_COPY
 };
 
 // A thread takes a record by changing pid from 0, and frees it when it ends.
@@ -122,7 +123,8 @@ struct shared {
   uint32_t unused;
 
   uint64_t trace_next;
-  uint64_t unused_too[7];
+  uint32_t unmet_late_us, unmet_cpu_ppm; // what was reached when an objective was last out of reach, or 0
+  uint64_t unused_too[6];
 
   struct shared_process others; // shared by the processes that found no record; its pid is 0
   struct shared_process processes[SHARED_PROCESSES];

@@ -90,6 +90,9 @@ func compile(dir string, v native.Vendor, without []string) (string, error) {
 	}
 	command = append(command, "-std=gnu11", "-O1", "-g", "-Wall", "-Wextra", "-fno-strict-aliasing", "-fPIC", "-shared",
 		"-pthread", "-fvisibility=hidden", fmt.Sprintf("-DHIP=%d", v), "-o", "out.so", "core.c", "stream.c", "api.c", v.String()+".c")
+	if v == native.CUDA { // like the driver, it hands out and calls its own functions, whatever is preloaded
+		command = append(command, "-Wl,-Bsymbolic", "runtime.c", "lookup.c")
+	}
 	for _, symbol := range without {
 		command = append(command, fmt.Sprintf("-D%s=absent_%[1]s", symbol))
 	}

@@ -1,0 +1,212 @@
+"""Times unmodified programs plain, with the context's blocking flag, and under `gpuring run`.
+
+Several copies of a program are loaded side by side for each way of waiting, and then take turns
+in a shuffled order. Speed is the median turn of each copy, averaged over a way's copies, against
+plain's. CPU is that of all of a copy's processes during its turns, the launcher included.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import shlex
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+# Programs in one tuple share a process, which saves loading PyTorch again.
+PYTHON_PROGRAMS = [("cupy",), ("training", "encoder", "ahead", "generate"), ("jax",)]
+LOAD_LIMIT_S = 300
+fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+
+
+@dataclass
+class Copy:
+    way: str
+    process: "subprocess.Popen[str]"
+    port: int = 0
+
+    def pids(self) -> list[int]:
+        """The processes of the copy, which was started with setsid."""
+        found = []
+        for entry in Path("/proc").iterdir():
+            with contextlib.suppress(ValueError, OSError):
+                if os.getsid(int(entry.name)) == self.process.pid:
+                    found.append(int(entry.name))
+        return found
+
+    def line(self) -> str:
+        assert self.process.stdout
+        return self.process.stdout.readline() or sys.exit(f"a copy ({self.way}) has ended; see its messages above")
+
+
+def cpu_seconds(pids: list[int]) -> float:
+    return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)  # each process's CPU clock
+
+
+@contextlib.contextmanager
+def started(way: str, command: list[str], port: int = 0) -> Iterator[Copy]:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True) as process:
+        copy = Copy(way, process, port)
+        try:
+            yield copy
+        finally:
+            for pid in copy.pids():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+
+
+def take_turns(name: str, copies: list[Copy], turn: Callable[[Copy], str], args: argparse.Namespace) -> None:
+    """Prints a row for each way. The first round warms up, and is not counted."""
+    pids = [copy.pids() for copy in copies]
+    walls: list[list[float]] = [[] for _ in copies]
+    cpus: list[list[float]] = [[] for _ in copies]
+    results = set()
+    order = list(range(len(copies)))
+    end = time.monotonic() + args.seconds
+    while len(walls[0]) < 4 or time.monotonic() < end:
+        random.shuffle(order)
+        for i in order:
+            cpu, start = cpu_seconds(pids[i]), time.perf_counter()
+            results.add(turn(copies[i]))
+            walls[i].append(time.perf_counter() - start)
+            cpus[i].append(cpu_seconds(pids[i]) - cpu)
+
+    speeds = [1 / statistics.median(wall[1:]) for wall in walls]
+    plain = statistics.mean(speed for speed, copy in zip(speeds, copies, strict=True) if copy.way == "plain")
+    for way in dict.fromkeys(copy.way for copy in copies):
+        own = [i for i, copy in enumerate(copies) if copy.way == way]
+        ratios = [speeds[i] / plain for i in own]
+        cores = sum(sum(cpus[i][1:]) for i in own) / sum(sum(walls[i][1:]) for i in own)
+        print(
+            f"| {name} | {way} | {statistics.mean(ratios):.3f} | {min(ratios):.3f} to {max(ratios):.3f} | {cores:.2f}"
+            f" | {len(own)} x {len(walls[0]) - 1} of {1000 / plain:.0f} ms | {'yes' if len(results) == 1 else 'no'} |",
+            flush=True,
+        )
+    if args.json:
+        with args.json.open("a") as file:
+            print(json.dumps({"name": name, "ways": [c.way for c in copies], "wall": walls, "cpu": cpus}), file=file)
+
+
+def python_programs(ways: list[tuple[str, list[str]]], args: argparse.Namespace) -> None:
+    with contextlib.ExitStack() as stack:
+        copies = {}
+        for group in PYTHON_PROGRAMS:
+            if names := [name for name in group if name in args.programs]:
+                command = [sys.executable, str(HERE / "programs.py"), *names]
+                copies[tuple(names)] = [stack.enter_context(started(way, prefix + command)) for way, prefix in ways]
+        for copy in [copy for some in copies.values() for copy in some]:
+            copy.line()
+        for group, some in copies.items():
+            for name in group:
+
+                def turn(copy: Copy, name: str = name) -> str:
+                    print(name, file=copy.process.stdin, flush=True)
+                    return copy.line()
+
+                take_turns(name, some, turn, args)
+
+
+def complete(copy: Copy, prompt: int, tokens: int) -> str:
+    body = {
+        "prompt": list(range(1000, 1000 + prompt)),
+        "n_predict": tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "cache_prompt": False,
+    }
+    request = urllib.request.Request(f"http://127.0.0.1:{copy.port}/completion", json.dumps(body).encode())
+    with fetch(request, timeout=LOAD_LIMIT_S) as reply:
+        return str(json.load(reply)["content"])
+
+
+def await_server(copy: Copy) -> None:
+    end = time.monotonic() + LOAD_LIMIT_S
+    while copy.process.poll() is None and time.monotonic() < end:
+        with contextlib.suppress(OSError), fetch(f"http://127.0.0.1:{copy.port}/health"):
+            complete(copy, 16, 8)
+            return
+        time.sleep(0.1)
+    sys.exit(f"llama-server ({copy.way}) did not start")
+
+
+def one_client(copy: Copy) -> str:
+    return complete(copy, 16, 96)
+
+
+def four_clients(copy: Copy) -> str:
+    """The batches depend on when each request arrives, and so does the text: none is compared."""
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda prompt: complete(copy, prompt, 40), (16, 64, 128, 256)))
+    return ""
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def llama(model: Path, clients: int, ways: list[tuple[str, list[str]]], args: argparse.Namespace) -> None:
+    with contextlib.ExitStack() as stack:
+        copies = []
+        for way, prefix in ways:
+            port = free_port()
+            flags = f"-ngl 99 -fa on -c 2048 -np {clients} --cache-ram 0 --log-disable --host 127.0.0.1 --port {port}"
+            command = [*prefix, args.llama_server, "-m", str(model), *flags.split()]
+            copies.append(stack.enter_context(started(way, command, port)))
+        with ThreadPoolExecutor(len(copies)) as pool:
+            list(pool.map(await_server, copies))
+        name = f"llama-server, {model.stem}" + (", four clients" if clients > 1 else "")
+        take_turns(name, copies, four_clients if clients > 1 else one_client, args)
+
+
+def compiled(source: str, folder: str, *flags: str) -> str:
+    output = str(Path(folder, Path(source).stem))
+    subprocess.run(["cc", "-O2", *flags, "-o", output, str(HERE / source), "-ldl"], check=True)
+    return output
+
+
+def main() -> None:
+    known = ["overhead", *(name for group in PYTHON_PROGRAMS for name in group)]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--gpuring", default="gpuring", help="the command")
+    parser.add_argument("--programs", nargs="*", choices=known, default=known, help="default: all")
+    parser.add_argument("--llama-server", default="llama-server", help="the command")
+    parser.add_argument("--model", type=Path, action="append", default=[], help="a GGUF file, for one client")
+    parser.add_argument("--busy-model", type=Path, action="append", default=[], help="a GGUF file, for four clients")
+    parser.add_argument("--copies", type=int, default=3, help="of plain and of gpuring; the flag has one")
+    parser.add_argument("--seconds", type=float, default=20, help="of turns, for each program")
+    parser.add_argument("--way", nargs=2, action="append", default=[], metavar=("NAME", "PREFIX"), help="one more")
+    parser.add_argument("--json", type=Path, help="a file to which every turn's times are added")
+    args = parser.parse_args()
+    if args.copies < 1:
+        parser.error("--copies must be at least 1")
+
+    launcher = [args.gpuring, "run", "-quiet", "--"]
+    with tempfile.TemporaryDirectory() as folder:
+        if "overhead" in args.programs:
+            subprocess.run([*launcher, compiled("overhead.c", folder)], check=True)
+        ways = [("plain", []), ("gpuring", launcher), *((name, shlex.split(prefix)) for name, prefix in args.way)]
+        ways = [*ways * args.copies, ("flag", ["env", "LD_PRELOAD=" + compiled("flag.c", folder, "-shared", "-fPIC")])]
+        print("\n| program | way | speed | its copies | cores | turns | same results |\n|---|---|---|---|---|---|---|")
+        python_programs(ways, args)
+        for model in args.model:
+            llama(model, 1, ways, args)
+        for model in args.busy_model:
+            llama(model, 4, ways, args)
+
+
+if __name__ == "__main__":
+    main()

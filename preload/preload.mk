@@ -1,0 +1,13 @@
+# The library that `gpuring run` puts into a program. Paths are relative to the repository root.
+
+LIB_OUT ?= build/lib
+
+.PHONY: preload
+
+# libdl and libpthread are named outright, so that it also loads where they are not yet part of libc.
+# It is moved into place, since writing over a library crashes the processes that have it loaded.
+preload:
+	mkdir -p "$(LIB_OUT)"
+	$(CC) -O2 -Wall -Wextra -Werror -shared -fPIC -o "$(LIB_OUT)/preload.new" preload/src/*.c \
+		-Wl,--no-as-needed -l:libdl.so.2 -l:libpthread.so.0
+	mv -f "$(LIB_OUT)/preload.new" "$(LIB_OUT)/libgpuring-preload.so"

@@ -1,0 +1,126 @@
+// Sleeping in a launch, before the stream's queue is full.
+//
+// The driver takes about a thousand operations on a stream, and then spins inside
+// the next launch. So a stream that is far ahead of its last wait gets an event, a
+// mark, every so many operations, and a launch sleeps while too many are pending.
+// The device then still has nearly a full queue before it.
+#include "preload.h"
+
+enum {
+  MARK_EVERY = 64, // with HOLD_MARKS, 910 operations
+  FIRST_MARK = 2 * MARK_EVERY,
+  FEWEST_MARKS = 4,
+  LEVEL_MARKS = 32, // so many in a row, far behind and never held, mean that the queue is shorter
+};
+
+// The queued work may be waiting for the very launch that is held, so a hold
+// ends after a few times what a mark has been taking, within these bounds.
+#define SHORTEST_LIMIT (100 * MS)
+#define LONGEST_LIMIT (2000 * MS)
+#define SHORTEST_NAP (50 * US)
+#define LONGEST_NAP (1 * MS)
+
+// When observing, a launch on a stream that is far ahead counts as held if it takes this long.
+#define SLOW_LAUNCH (30 * US)
+
+static void drop_oldest(struct marks *m) {
+  event_give(&m->events[m->first]);
+  m->first = (m->first + 1) % HOLD_MARKS;
+  m->count--;
+}
+
+void marks_reset(struct marks *m) {
+  if (atomic_exchange(&m->taken, true)) return; // the next owner finds them done or dead
+  while (m->count) drop_oldest(m);
+  m->limit = m->behind = m->deepest = 0;
+  m->pace = 0;
+  m->expired = false;
+  m->taken = false;
+}
+
+static void drop_done(struct marks *m) {
+  unsigned before = m->count;
+  while (m->count) {
+    struct event *oldest = &m->events[m->first];
+    if (event_alive(oldest) && cu.event_query(oldest->handle) == NOT_READY) break;
+    drop_oldest(m);
+  }
+  if (m->count == before) return;
+  int64_t at = now();
+  if (m->count) m->pace = (at - m->moved) / (before - m->count);
+  m->moved = at;
+  m->expired = false;
+}
+
+// Launches with large arguments, and graphs, fill the queue sooner. The driver
+// then holds them itself, and the count of pending marks stays level.
+static unsigned limit_of(struct marks *m) {
+  if (m->count + 1 < FEWEST_MARKS) m->behind = m->deepest = 0;
+  if (m->count > m->deepest) m->deepest = m->count;
+  if (++m->behind > LEVEL_MARKS) {
+    m->limit = (unsigned)clamp((int64_t)m->deepest - 1, FEWEST_MARKS, HOLD_MARKS);
+    m->behind = m->deepest = 0;
+  }
+  return m->limit ? m->limit : HOLD_MARKS;
+}
+
+static void report_hold(struct call *call, int64_t end, int64_t cpu, bool expired) {
+  REPORT(holds, 1);
+  REPORT(held_ns, end - call->began);
+  REPORT(waited_ns, end - call->began);
+  REPORT(cpu_ns, cpu);
+  report_trace(call, TRACE_HOLD, call->began, end, expired);
+}
+
+static void hold(struct call *call, struct marks *m, unsigned limit) {
+  struct thread *t = call->thread;
+  int64_t at = now(), cpu = clock_ns(CLOCK_THREAD_CPUTIME_ID);
+  int64_t deadline = at + clamp(4 * m->pace, SHORTEST_LIMIT, LONGEST_LIMIT);
+  while (m->count >= limit && !recalled(t) && !(m->expired = at >= deadline)) {
+    int64_t lasts = m->pace > at - call->began ? m->pace : at - call->began;
+    at += sleep_for(call, at, clamp(lasts / 2, SHORTEST_NAP, LONGEST_NAP));
+    drop_done(m);
+  }
+  sleep_end(t);
+  m->behind = m->deepest = 0;
+  report_hold(call, at, clock_ns(CLOCK_THREAD_CPUTIME_ID) - cpu, m->expired);
+}
+
+static void mark(struct call *call, struct marks *m, handle h, struct scope *scope) {
+  handle context;
+  int capture;
+  if (cu.stream_capturing(h, &capture) != OK || capture) return;
+  if (cu.stream_context(h, &context) != OK || !scope_enter(scope, context)) return;
+  struct event event = event_take(context); // first, since it finds out if the context is a new one
+  if (!event.handle) return;
+
+  drop_done(m);
+  unsigned limit = m->expired ? HOLD_MARKS : limit_of(m);
+  if (m->count >= limit && !m->expired) hold(call, m, limit);
+  if (m->count == HOLD_MARKS || recalled(call->thread) || cu.event_record(event.handle, h) != OK) {
+    event_give(&event);
+    return;
+  }
+  if (!m->count) m->moved = now();
+  m->events[(m->first + m->count++) % HOLD_MARKS] = event;
+}
+
+void hold_if_far_ahead(struct call *call, struct stream *s, handle h) {
+  uint64_t queued = s->queued;
+  if (queued - s->synced < FIRST_MARK || queued - s->marks.queued < MARK_EVERY) return;
+  if (frees_in_driver || atomic_exchange(&s->marks.taken, true)) return;
+  struct scope scope;
+  s->marks.queued = queued;
+  if (watch_begin(call->thread, (uintptr_t)s, true) && scope_open(&scope)) {
+    mark(call, &s->marks, h, &scope);
+    scope_close(&scope);
+  }
+  watch_end(call->thread);
+  s->marks.taken = false;
+}
+
+void hold_observe(struct call *call, const struct stream *s) {
+  if (s->queued - s->synced < FEWEST_MARKS * MARK_EVERY) return;
+  int64_t end = now();
+  if (end - call->began > SLOW_LAUNCH) report_hold(call, end, end - call->began, false);
+}

@@ -1,0 +1,232 @@
+// Waits for streams, events and contexts, and inside copies to the host.
+//
+// An event of ours marks the work that was queued before the call. Once that is
+// done, the real call finds nothing left. If more was queued meanwhile, the real
+// call would wait for that too, and if a capture began, it could break that: then
+// the driver's wait for our event stands in for it.
+#include "preload.h"
+
+// A wait that lasts this long, with nothing long queued through the hooks, shows
+// that the program has other ways to queue work. So many waits then look first.
+#define UNSEEN_WORK (100 * US)
+enum { DOUBT = 256 };
+
+// A look that finds the work done costs as much as the real call, over a microsecond.
+// So a wait that has been brief many times in a row, after the same launches, goes
+// to the driver with no look. Each long one puts that off in proportion to its length.
+#define BRIEF_WAIT (30 * US)
+#define SPIN_PER_BRIEF_WAIT (US / 10)
+enum { BRIEF_STREAK = 256 };
+
+// Up to this size a copy takes no longer than a call does.
+enum { SMALL_COPY = 64 << 10 };
+
+#ifndef HAND_OVER
+#define HAND_OVER 1
+#endif
+
+atomic_int event_waiters, calls_in_driver, frees_in_driver;
+
+struct wait {
+  struct call *call;
+  struct scope scope;
+  struct event event;
+  struct streak *streak;
+  uint64_t captures_begun;
+  bool expected; // something long is known to be queued
+  bool open;     // the scope is
+  bool done;     // the work was seen to end
+};
+
+static void measure_cpu(struct call *call) { call->cpu_from = clock_ns(CLOCK_THREAD_CPUTIME_ID); }
+
+// Whether the capture rules forbid this thread to wait. The real call then fails
+// at once, and must do so as it would without us.
+static bool forbidden(const struct wait *w) {
+  if (w->scope.mode == CAPTURE_RELAXED) return false;
+  return w->call->thread->captures || (w->scope.mode == CAPTURE_GLOBAL && global_captures);
+}
+
+static struct streak *streak_of(struct call *call) {
+  struct thread *t = call->thread;
+  uint64_t key = mix(mix(call->form->call == CALL_EVENT ? 0 : t->work, call->on), (uint64_t)call->form->call);
+  struct streak *streak = &t->streaks[key % THREAD_STREAKS];
+  if (streak->key != key) *streak = (struct streak){.key = key};
+  return streak;
+}
+
+static void count_streak(struct streak *streak, int64_t waited) {
+  if (waited < BRIEF_WAIT) streak->length++;
+  else if (streak->length > -waited / SPIN_PER_BRIEF_WAIT) streak->length = -waited / SPIN_PER_BRIEF_WAIT;
+}
+
+// Reports whether the wait is ours to spend. If so, the thread is in the relaxed
+// capture mode until the end, so that a capture which begins later comes to no harm.
+static bool begin(struct wait *w, struct call *call, handle on, bool expected) {
+  struct thread *t = call->thread;
+  *w = (struct wait){.call = call, .expected = expected, .captures_begun = captures_begun};
+  report_call(call, on);
+  if (!expected && !t->doubt) return false;
+  if (!expected) t->doubt--;
+  w->streak = streak_of(call);
+  if (w->streak->length >= BRIEF_STREAK) return false;
+  if (settings.observe) {
+    measure_cpu(call);
+    return false;
+  }
+  if (!scope_open(&w->scope)) return false;
+  w->open = !forbidden(w);
+  if (!w->open) scope_close(&w->scope);
+  return w->open;
+}
+
+static int real_call(struct wait *w) {
+  calls_in_driver += w->call->form->call == CALL_COPY;
+  int status = call_real(w->call);
+  calls_in_driver -= w->call->form->call == CALL_COPY;
+  return status;
+}
+
+// With overtaken, the real call would now wait for more than it was asked to.
+static int finish(struct wait *w, bool overtaken) {
+  struct call *call = w->call;
+  struct thread *t = call->thread;
+  bool stand_in = w->done && w->event.handle && overtaken;
+  int status = stand_in ? cu.event_synchronize(w->event.handle) : OK;
+  if (w->open) scope_leave(&w->scope);
+  watch_end(t);
+  if (!stand_in) status = real_call(w);
+  if (w->open) scope_close(&w->scope);
+  event_give(&w->event);
+
+  int64_t end = now(), waited = end - call->began;
+  if (call->handed_over && status == OK) handed_over(call, end);
+  if (w->streak) count_streak(w->streak, waited);
+  if (!w->expected && waited > UNSEEN_WORK) t->doubt = DOUBT;
+  report_wait(call, end, call->cpu_from ? clamp(clock_ns(CLOCK_THREAD_CPUTIME_ID) - call->cpu_from, 0, waited) : waited);
+  // A wait that found nothing to do, on another stream say, leaves the launches for the next.
+  if ((w->expected && call->form->call != CALL_EVENT) || waited > BRIEF_WAIT) {
+    t->work = t->launches = 0;
+    t->first_launch = 0;
+  }
+  return status;
+}
+
+static bool blocks_already(struct call *call, bool blocking) {
+  if (!blocking) return false;
+  report_seen(SEEN_BLOCKING);
+  measure_cpu(call);
+  return true;
+}
+
+static bool context_blocks(void) {
+  enum { SCHEDULE = 7, BLOCKING = 4 };
+  unsigned flags;
+  return cu.context_flags && cu.context_flags(&flags) == OK && (flags & SCHEDULE) == BLOCKING;
+}
+
+// An event on a blocking stream also waits for work queued later on the legacy
+// stream, which a wait for the stream does not.
+static bool behind_legacy(const struct stream *s, handle h) {
+  enum { NON_BLOCKING = 1 };
+  unsigned flags = 0;
+  if (h == STREAM_LEGACY || legacy_order <= s->long_order) return false;
+  return !cu.stream_flags || cu.stream_flags(h, &flags) != OK || !(flags & NON_BLOCKING);
+}
+
+static bool capturing(handle h) {
+  int capture;
+  return cu.stream_capturing(h, &capture) != OK || capture;
+}
+
+// Spends the time until the work now on a stream is done. With no event to be
+// had it asks the stream, which is right only while nothing more is queued.
+static void spend_on_stream(struct wait *w, struct stream *s, handle h, bool copy, bool hand_over) {
+  struct call *call = w->call;
+  handle context;
+  if (!watch_begin(call->thread, (uintptr_t)s, false)) return;
+  if (cu.stream_context(h, &context) != OK || !scope_enter(&w->scope, context)) return;
+  if (blocks_already(call, context_blocks())) return;
+
+  if (!frees_in_driver && (copy || !behind_legacy(s, h))) w->event = event_take(context);
+  if (w->event.handle && cu.event_record(w->event.handle, h) != OK) event_give(&w->event);
+  bool exposed = copy || !w->event.handle;
+  if (exposed) {
+    call->thread->exposed = true;
+    s->exposed++;
+  }
+  if (!exposed || captures_begun == w->captures_begun) {
+    w->done = (w->event.handle ? look_until_done(call, cu.event_query, w->event.handle, hand_over)
+                               : look_until_done(call, cu.stream_query, h, false)) == OK;
+  }
+  if (exposed) s->exposed--;
+}
+
+int wait_stream(struct call *call, handle h) {
+  struct wait w;
+  struct stream *s = stream_find(call->thread, h, false);
+  uint64_t queued = s ? s->queued : 0, order = queue_order;
+  // The legacy stream waits for every blocking one.
+  bool expected = h == STREAM_LEGACY ? busy_streams > 0 : s && s->busy;
+  if (begin(&w, call, h, expected) && !capturing(h) && cu.stream_query(h) == NOT_READY) {
+    if (!s && (s = stream_find(call->thread, h, true))) queued = s->queued;
+    if (s) spend_on_stream(&w, s, h, false, false);
+  }
+  bool fed = h == STREAM_LEGACY ? queue_order != order : s && s->queued != queued;
+  int status = finish(&w, fed || captures_begun != w.captures_begun);
+  if (s && status == OK) stream_synced(s, queued);
+  return status;
+}
+
+int wait_copy(struct call *call, handle h, size_t bytes) {
+  struct wait w;
+  struct stream *s = stream_find(call->thread, h, false);
+  uint64_t queued = s ? s->queued : 0;
+  if (s && s->exposed) recall(call->thread, (uintptr_t)s, true);
+  // Any stream but a non-blocking one orders the copy behind others.
+  if (begin(&w, call, h, busy_streams > 0) && !capturing(h)) {
+    if (!s && (s = stream_find(call->thread, h, true))) queued = s->queued;
+    if (s) spend_on_stream(&w, s, h, true, HAND_OVER && bytes <= SMALL_COPY);
+  }
+  w.expected |= bytes > SMALL_COPY; // the copying takes time too
+  int status = finish(&w, false);
+  if (s && status == OK && !captures) stream_synced(s, queued);
+  return status;
+}
+
+int wait_event(struct call *call, handle event) {
+  struct wait w;
+  if (begin(&w, call, event, busy_streams > 0) && !blocks_already(call, event_is_blocking(event))) {
+    event_waiters++;
+    if (watch_begin(call->thread, event, false)) look_until_done(call, cu.event_query, event, false);
+    event_waiters--;
+  }
+  return finish(&w, false);
+}
+
+// Before CUDA 12.5 no event covers a context. The stream that was fed last is then
+// waited for, and the rest is left to the real call. Reports whether all is covered.
+static bool spend_on_context(struct wait *w, handle context) {
+  struct call *call = w->call;
+  if (!watch_begin(call->thread, context, false) || !scope_enter(&w->scope, context)) return false;
+  if (blocks_already(call, context_blocks()) || frees_in_driver) return false;
+  w->event = event_take(context);
+  if (!w->event.handle) return false;
+  bool whole = cu.context_record && cu.context_record(context, w->event.handle) == OK;
+  if (!whole) call->thread->exposed = true;
+  if (whole || streams_record_latest(call->thread, context, w->event.handle)) {
+    w->done = look_until_done(call, cu.event_query, w->event.handle, false) == OK;
+  }
+  return whole;
+}
+
+int wait_context(struct call *call, handle context) {
+  struct wait w;
+  uint64_t order = queue_order;
+  if (!context && cu.current(&context) != OK) context = 0;
+  // Any capture in the context forbids it, whatever the modes.
+  bool whole = begin(&w, call, context, busy_streams > 0) && context && !captures && spend_on_context(&w, context);
+  int status = finish(&w, whole && (queue_order != order || captures_begun != w.captures_begun));
+  if (status == OK) streams_synced(context, order);
+  return status;
+}
