@@ -2,7 +2,8 @@
 // without a stall.
 //
 // Kernels write a Readback's Buffer. Begin queues a copy behind them, Poll or
-// Wait tells when it has landed, and Values gives the last numbers that did.
+// Wait tells when it has landed, and Values gives the last numbers that did. With
+// [NewDeep] several copies may be in flight, and ValuesOf gives each one's numbers.
 // Any goroutine may call anything here, and only Wait and Close wait for the GPU.
 package readback
 
@@ -59,35 +60,41 @@ type Readback[T Number] struct {
 	stages    []*stage
 	rehearsal *gpu.Stream // finds a Buffer that its user has freed
 
-	mu      sync.Mutex // never held across a driver call, so that Poll cannot block
-	flight  *flight    // nil unless a copy is in flight
+	mu      sync.Mutex   // never held across a driver call, so that Poll cannot block
+	recent  []*flight[T] // the last copies, each at its number modulo the depth; nil at first
+	begun   uint64       // the number of the latest copy
 	mark    gpu.Mark
-	values  []T
+	landed  *flight[T] // the latest that has, or one that stands for the zeros
+	spare   [][]T
 	failure error
+	settled uint64 // the number of the copy that failure tells of
 	dropped uint64
 	closed  bool
 }
 
-// stage is pinned memory, and the last copy that was queued into it.
-type stage struct {
-	gpu.Buffer
-	stream *gpu.Stream // nil if there was none
-	mark   gpu.Mark    // zero if none could be recorded
-}
-
 // flight is one copy. Its fields are under Readback.mu.
-type flight struct {
+type flight[T Number] struct {
+	number uint64
 	queued chan struct{} // closed once Begin has set mark, or err
-	from   gpu.Buffer
+	from   *stage
 	mark   gpu.Mark
+	ended  bool
 	err    error
+	values []T // once it has landed
 
 	// Made by the first Wait, so that giving the copy up ends the waits.
 	wanted context.Context //nolint:containedctx // only a signal
 	giveUp context.CancelFunc
 }
 
+func (f *flight[T]) flying() bool { return f != nil && !f.ended }
+
+// maxDepth bounds the pinned memory of one readback, and the queries of one Poll.
+const maxDepth = 64
+
 var (
+	errNoCopy    = errs.New(gpuring.ErrInvalid, "the mark is of none of the readback's last copies: it keeps as many as its depth")
+	errInFlight  = errs.New(gpuring.ErrInvalid, "the copy has not ended: await its mark first")
 	errClosed    = errs.New(gpuring.ErrClosed, "the readback is closed")
 	errAbandoned = errs.New(gpuring.ErrAbandoned, "the readback was abandoned")
 	errStream    = errs.New(gpuring.ErrInvalid, "the stream is nil, or belongs to another device than the readback")
@@ -96,7 +103,11 @@ var (
 // New allocates n numbers on dev, and pinned staging for them. What the device
 // holds is undefined until it is cleared or written. New fails with
 // gpuring.ErrInvalid for a nil device or an impossible n, or as Device.Alloc does.
-func New[T Number](dev *gpu.Device, n int) (*Readback[T], error) {
+func New[T Number](dev *gpu.Device, n int) (*Readback[T], error) { return NewDeep[T](dev, n, 1) }
+
+// NewDeep is New for a readback that may have up to depth copies in flight, from 1
+// to 64, each with staging of its own. They all read the one Buffer.
+func NewDeep[T Number](dev *gpu.Device, n, depth int) (*Readback[T], error) {
 	size := int(unsafe.Sizeof(T(0)))
 	if dev == nil {
 		return nil, errs.New(gpuring.ErrInvalid, "the device is nil")
@@ -104,18 +115,21 @@ func New[T Number](dev *gpu.Device, n int) (*Readback[T], error) {
 	if n <= 0 || n > math.MaxInt/size {
 		return nil, errs.New(gpuring.ErrInvalid, "a readback cannot have %d numbers", n)
 	}
+	if depth < 1 || depth > maxDepth {
+		return nil, errs.New(gpuring.ErrInvalid, "a readback's depth is %d, and must be from 1 to %d", depth, maxDepth)
+	}
 	buffer, err := dev.Alloc(n * size)
 	if err != nil {
 		return nil, err
 	}
-	r := &Readback[T]{dev: dev, buffer: buffer, turn: make(chan struct{}, 1)}
+	r := &Readback[T]{dev: dev, buffer: buffer, turn: make(chan struct{}, 1), recent: make([]*flight[T], depth)}
 	r.endTurn()
-	for range 2 { // with a spare, moving on from a stalled stream allocates nothing
+	for range depth + 1 { // with a spare, moving on from a stalled stream allocates nothing
 		if _, err := r.addStage(); err != nil {
 			return nil, errors.Join(err, r.free())
 		}
 	}
-	r.values = make([]T, n)
+	r.landed = &flight[T]{ended: true, values: make([]T, n)}
 	return r, nil
 }
 
@@ -139,7 +153,7 @@ func (r *Readback[T]) Clear(s *gpu.Stream) error {
 
 // Begin queues a copy of Buffer behind the work on s, and marks it with options.
 // While a copy is in flight it queues nothing, counts the sample in Dropped and
-// returns false.
+// returns false. After NewDeep that is so only of the copy that many before this one.
 //
 // A nil or foreign stream gives gpuring.ErrInvalid, and changes nothing. Begin
 // otherwise fails as Stream.Copy and Stream.Mark do, and the state is then Failed.
@@ -153,13 +167,16 @@ func (r *Readback[T]) Begin(s *gpu.Stream, options ...gpu.MarkOption) (begun boo
 		r.mu.Unlock()
 		return false, errClosed
 	}
-	if r.flight != nil {
+	place := r.place(r.begun + 1)
+	if (*place).flying() {
 		r.dropped++
 		r.mu.Unlock()
 		return false, nil
 	}
-	f := &flight{queued: make(chan struct{})}
-	r.flight = f
+	r.begun++
+	f, old := &flight[T]{number: r.begun, queued: make(chan struct{})}, *place
+	*place = f
+	r.recycle(old)
 	r.mu.Unlock()
 	defer close(f.queued)
 
@@ -171,14 +188,26 @@ func (r *Readback[T]) Begin(s *gpu.Stream, options ...gpu.MarkOption) (begun boo
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	f.from, f.mark, r.mark = to.Buffer, to.mark, to.mark
+	f.from, f.mark, r.mark = to, to.mark, to.mark
 	return true, nil
+}
+
+// place returns where the copy of that number is kept. It needs mu.
+func (r *Readback[T]) place(number uint64) **flight[T] {
+	return &r.recent[number%uint64(len(r.recent))]
+}
+
+// recycle takes back the values of f, if nothing can ask for them. It needs mu.
+func (r *Readback[T]) recycle(f *flight[T]) {
+	if f != nil && f.values != nil && f != r.landed && f != *r.place(f.number) {
+		r.spare, f.values = append(r.spare, f.values), nil
+	}
 }
 
 func (r *Readback[T]) endTurn() { r.turn <- struct{}{} }
 
 // queue needs turn.
-func (r *Readback[T]) queue(f *flight, s *gpu.Stream, options []gpu.MarkOption) (*stage, error) {
+func (r *Readback[T]) queue(f *flight[T], s *gpu.Stream, options []gpu.MarkOption) (*stage, error) {
 	r.mu.Lock()
 	err := f.err
 	r.mu.Unlock()
@@ -209,64 +238,53 @@ func (r *Readback[T]) queue(f *flight, s *gpu.Stream, options []gpu.MarkOption) 
 	return to, err
 }
 
-// stageFor returns staging that no earlier copy can write after one that is
-// queued on s now. So it adds at most one for each stream that was given up on.
-func (r *Readback[T]) stageFor(s *gpu.Stream) (*stage, error) {
-	for _, t := range r.stages {
-		if t.stream == nil || t.stream == s {
-			return t, nil
-		}
-	}
-	for _, t := range r.stages {
-		if done, err := t.mark.Poll(); done && err == nil {
-			return t, nil
-		}
-	}
-	return r.addStage()
-}
-
-func (r *Readback[T]) addStage() (*stage, error) {
-	staging, err := r.dev.AllocHost(r.buffer.Len())
-	if err != nil {
-		return nil, err
-	}
-	t := &stage{Buffer: staging}
-	r.stages = append(r.stages, t)
-	return t, nil
-}
-
 // end gives f its result, unless it has one, and returns the one that counts.
-func (r *Readback[T]) end(f *flight, err error) error {
+func (r *Readback[T]) end(f *flight[T], err error) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.flight == f {
-		r.flight, r.failure, f.err = nil, err, err
-		if err == nil {
-			copy(r.values, unsafe.Slice((*T)(unsafe.Pointer(&f.from.Bytes()[0])), len(r.values)))
-		}
+	if f.ended {
+		return f.err
 	}
-	return f.err
+	// Copies on several streams may end in any order, and the latest begun counts.
+	if f.ended, f.err = true, err; f.number > r.settled {
+		r.failure, r.settled = err, f.number
+	}
+	if err != nil {
+		return err
+	}
+	n := len(r.landed.values)
+	if old := r.landed; f.number > old.number {
+		r.landed = f
+		r.recycle(old)
+	}
+	if last := len(r.spare) - 1; last >= 0 {
+		f.values, r.spare = r.spare[last], r.spare[:last]
+	}
+	f.values = append(f.values[:0], unsafe.Slice((*T)(unsafe.Pointer(&f.from.Bytes()[0])), n)...)
+	return nil
 }
 
-// look ends the copy in flight if its mark has ended.
+// look ends the copies in flight whose marks have ended.
 func (r *Readback[T]) look() {
-	var mark gpu.Mark
-	r.mu.Lock()
-	f := r.flight
-	if f != nil {
-		mark = f.mark
-	}
-	r.mu.Unlock()
-	if mark != (gpu.Mark{}) {
-		if done, err := mark.Poll(); done {
-			_ = r.end(f, err) // kept as the failure
+	for i := range r.recent {
+		var mark gpu.Mark
+		r.mu.Lock()
+		f := r.recent[i]
+		if f.flying() {
+			mark = f.mark
+		}
+		r.mu.Unlock()
+		if mark != (gpu.Mark{}) {
+			if done, err := mark.Poll(); done {
+				_ = r.end(f, err) // kept as the failure
+			}
 		}
 	}
 }
 
 // Poll says what became of the latest copy, and with Failed also why. After a
 // failure it says Failed until another copy lands, also while that is in flight.
-// It never blocks, and costs at most one event query.
+// It never blocks, and costs at most one event query for each copy in flight.
 func (r *Readback[T]) Poll() (State, error) {
 	r.look()
 	r.mu.Lock()
@@ -274,7 +292,7 @@ func (r *Readback[T]) Poll() (State, error) {
 	switch {
 	case r.failure != nil:
 		return Failed, r.failure
-	case r.flight != nil:
+	case (*r.place(r.begun)).flying():
 		return Pending, nil
 	}
 	return Landed, nil
@@ -288,12 +306,13 @@ func (r *Readback[T]) Wait(ctx context.Context) error {
 		return loop.ErrNilContext
 	}
 	r.mu.Lock()
-	f, failure := r.flight, r.failure
-	if f != nil && f.wanted == nil {
+	f, failure := *r.place(r.begun), r.failure
+	flying := f.flying()
+	if flying && f.wanted == nil {
 		f.wanted, f.giveUp = context.WithCancel(context.Background())
 	}
 	r.mu.Unlock()
-	if f == nil {
+	if !flying {
 		return failure
 	}
 	ctx, cancel := context.WithCancel(ctx)
@@ -306,14 +325,14 @@ func (r *Readback[T]) Wait(ctx context.Context) error {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.flight != f {
+	if f.ended {
 		return f.err
 	}
 	return err
 }
 
 // wait returns the result of f's mark, or else why the wait ended first.
-func (f *flight) wait(ctx context.Context) (ended bool, err error) {
+func (f *flight[T]) wait(ctx context.Context) (ended bool, err error) {
 	if err := receive(ctx, f.queued); err != nil {
 		return false, err
 	}
@@ -356,7 +375,37 @@ func (r *Readback[T]) Values(dst []T) ([]T, error) {
 	r.look()
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return append(dst, r.values...), r.failure
+	return append(dst, r.landed.values...), r.failure
+}
+
+// ValuesOf appends to dst the numbers of the copy whose mark is m, as Mark gave it
+// after Begin. They are kept until as many later copies have begun as the depth.
+//
+// It appends nothing if it fails: with the copy's own failure, or with
+// gpuring.ErrInvalid if the copy is in flight, or is no longer kept.
+func (r *Readback[T]) ValuesOf(m gpu.Mark, dst []T) ([]T, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, f := range r.recent {
+		if f == nil || f.mark != m || m == (gpu.Mark{}) {
+			continue
+		}
+		if f.flying() {
+			r.mu.Unlock()
+			done, err := m.Poll()
+			if done {
+				_ = r.end(f, err) // kept in f
+			}
+			r.mu.Lock()
+		}
+		switch {
+		case f.flying():
+			return dst, errInFlight
+		case f.err != nil || f.values != nil:
+			return append(dst, f.values...), f.err
+		}
+	}
+	return dst, errNoCopy
 }
 
 // Dropped returns how many calls of Begin found a copy in flight.
@@ -366,25 +415,28 @@ func (r *Readback[T]) Dropped() uint64 {
 	return r.dropped
 }
 
-// Abandon gives up the copy that has not been seen to end, if there is one. It
+// Abandon gives up each copy that has not been seen to end. Such a one
 // fails with gpuring.ErrAbandoned, its numbers never reach Values, and the next
 // Begin is accepted at once.
 func (r *Readback[T]) Abandon() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.flight != nil {
-		r.fail(errAbandoned)
-	}
+	r.giveUp(errAbandoned)
 }
 
-// fail needs mu.
-func (r *Readback[T]) fail(err error) {
-	if f := r.flight; f != nil {
-		if f.err = err; f.giveUp != nil {
+// giveUp ends the copies in flight. It needs mu.
+func (r *Readback[T]) giveUp(err error) {
+	for _, f := range r.recent {
+		if !f.flying() {
+			continue
+		}
+		if f.ended, f.err = true, err; f.giveUp != nil {
 			f.giveUp()
 		}
+		if f.number > r.settled {
+			r.failure, r.settled = err, f.number
+		}
 	}
-	r.flight, r.failure = nil, err
 }
 
 // Close makes the state Failed with gpuring.ErrClosed, waits for the copies
@@ -399,7 +451,8 @@ func (r *Readback[T]) Close(ctx context.Context) error {
 	}
 	r.mu.Lock()
 	r.closed = true
-	r.fail(errClosed)
+	r.giveUp(errClosed)
+	r.failure = errClosed
 	r.mu.Unlock()
 
 	if err := r.lockIdle(ctx); err != nil {
@@ -407,33 +460,4 @@ func (r *Readback[T]) Close(ctx context.Context) error {
 	}
 	defer r.endTurn()
 	return r.free()
-}
-
-func (r *Readback[T]) free() error {
-	err := r.buffer.Free()
-	for _, t := range r.stages {
-		err = errors.Join(err, t.Free())
-	}
-	return err
-}
-
-// lockIdle takes turn once the memory can be freed, or fails without it.
-func (r *Readback[T]) lockIdle(ctx context.Context) (err error) {
-	if err := receive(ctx, r.turn); err != nil {
-		return err
-	}
-	for _, t := range r.stages {
-		switch {
-		case t.mark != gpu.Mark{}:
-			err = t.mark.Wait(ctx)
-		case t.stream != nil:
-			err = t.stream.Sync(ctx)
-		}
-		if err != nil && r.dev.Err() == nil { // a failed device leaks what it may still use
-			r.endTurn()
-			return err
-		}
-		t.stream, t.mark = nil, gpu.Mark{}
-	}
-	return nil
 }
