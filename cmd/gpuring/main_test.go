@@ -87,7 +87,7 @@ func use(t *testing.T, kind rig.Kind) string {
 func TestFlagsAreFixed(t *testing.T) {
 	for name, want := range map[string]string{
 		"doctor": "backend json strict",
-		"bench":  "adopt backend cores device duration from json method plan rounds scenario svg",
+		"bench":  "adopt backend cores device duration from json method plan replay rounds scenario svg",
 	} {
 		var flags []string
 		for _, match := range regexp.MustCompile(`(?m)^  -(\w+)`).FindAllStringSubmatch(succeed(t, name, "-h"), -1) {
