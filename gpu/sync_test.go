@@ -2,11 +2,13 @@ package gpu_test
 
 import (
 	"context"
+	"fmt"
 	"runtime"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
@@ -110,4 +112,33 @@ func TestCallersThatOwnTheirThreadsGetASeatEachUnlessSeatsIsGiven(t *testing.T) 
 			require.NoError(t, rig.Receive(t, results))
 		}
 	}
+}
+
+// The difference between the two contexts is the cost of the hand-over.
+func BenchmarkSync(b *testing.B) {
+	timed, cancel := context.WithTimeout(context.Background(), time.Hour)
+	defer cancel()
+	r := rig.New(b, rig.Kinds()[0], rig.Config{})
+	for _, length := range []time.Duration{0, 10 * time.Microsecond, 500 * time.Microsecond} {
+		for _, ctx := range []context.Context{context.Background(), timed} {
+			b.Run(fmt.Sprintf("work=%v/deadline=%v", length, ctx == timed), func(b *testing.B) {
+				s, before := r.Stream(), cpuTime()
+				for b.Loop() {
+					if length > 0 {
+						r.Busy(s, length)
+					}
+					if err := s.Sync(ctx); err != nil {
+						b.Fatal(err)
+					}
+				}
+				b.ReportMetric(float64(cpuTime()-before)/float64(b.N), "cpu-ns/op")
+			})
+		}
+	}
+}
+
+func cpuTime() int64 {
+	var t unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_PROCESS_CPUTIME_ID, &t)
+	return t.Nano()
 }

@@ -36,6 +36,7 @@ type stream struct {
 	dev      *device
 	end      int64 // of its queued work
 	closedAt int64
+	locked   bool    // its callers own their threads
 	marks    []*mark // the newest few
 	count    int
 	waits    []*wait // with no result yet, oldest first
@@ -58,6 +59,7 @@ type wait struct {
 	excused int64        // world.excused at that time
 	ch      <-chan error // or it is a callback
 	waiter  *loop.Waiter // if it can be cancelled
+	caller  *caller      // if a goroutine is blocked in it
 	ended   bool
 }
 
@@ -134,11 +136,13 @@ func (w *world) finish(x *wait, err error) {
 	if place < 0 || x.ch != nil {
 		return
 	}
-	w.checkProgress(x)
+	if w.checkProgress(x); x.caller != nil {
+		return
+	}
 	// A callback may pass one on an earlier mark only if that came too late: after
 	// it, and when its mark could have had its result.
 	for _, y := range s.waits {
-		if y.ch == nil && y.mark.index < m.index && (y.id < x.id || y.began < min(m.end, s.over(), s.dev.stoppedAt)) {
+		if y.ch == nil && y.caller == nil && y.mark.index < m.index && (y.id < x.id || y.began < min(m.end, s.over(), s.dev.stoppedAt)) {
 			w.violate("out of order: the callback of %v ran before that of %v", m, y.mark)
 		}
 	}
@@ -151,7 +155,12 @@ func (w *world) checkProgress(x *wait) {
 	if d.silent {
 		due = max(due, sys.Add(max(d.stoppedAt, x.began), time.Duration(d.late)+20*briskStall))
 	}
-	due = min(due, max(s.over(), x.began))
+	if c := x.caller; c != nil {
+		due = min(sys.Add(due, loansLate), max(s.over(), x.began), c.cancelledAt, c.deadline)
+		due = sys.Add(max(due, c.notBefore), stepsLate)
+	} else {
+		due = min(due, max(s.over(), x.began))
+	}
 	if w.now()-(w.excused-x.excused) > due {
 		w.violate("no progress: wait %d, begun at %d on %v, was due by %d", x.id, x.began, x.mark, due)
 	}
@@ -182,6 +191,9 @@ const (
 	cancelled
 	closed
 	lost
+	blocked
+	appointed
+	lent
 	polled
 	limited
 	delayed
@@ -196,7 +208,8 @@ const (
 )
 
 var eventNames = [events]string{
-	"waits", "waits done", "waits cancelled", "waits closed", "waits lost", "polls", "marks over the limit",
+	"waits", "waits done", "waits cancelled", "waits closed", "waits lost",
+	"blocked callers", "leaders appointed", "seats lent", "polls", "marks over the limit",
 	"delayed signals", "dropped signals", "refused calls", "panics", "faults", "silent losses", "closed streams", "closed devices",
 }
 

@@ -86,7 +86,7 @@ func (a *arena) run(races int, seed uint64, midway func()) {
 				} else {
 					r.race()
 				}
-				if a.score.races.Add(1); time.Since(began) >= time.Second {
+				if a.score.races.Add(1); time.Since(began) >= time.Second/2 {
 					a.score.slow.Add(1)
 				}
 			}

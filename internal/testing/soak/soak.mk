@@ -13,5 +13,5 @@ soak: ## 10 million simulated waits, and a million real-time races under -race
 soak-short: ## the same in seconds
 	$(MAKE) soak SOAK_WAITS=300000 SOAK_RACES=20000
 
-planted: ## plant three bugs in turn, outside the tree, and see each caught
+planted: ## plant bugs in turn, outside the tree, and see each caught
 	$(GO) run ./internal/testing/soak/planted

@@ -75,12 +75,16 @@ type world struct {
 	devices []*device
 	streams []*stream
 
+	callers   []*caller
+	comebacks []comeback
+
 	scale   time.Duration // of the work's length
 	mortal  bool          // devices fault and close
 	tamper  bool          // signals are delayed and dropped
 	refuse  bool          // driver calls fail
 	brisk   bool
-	width   int // streams
+	engines bool // blocked callers mostly come straight back
+	width   int  // streams
 	inside  bool
 	closing bool
 
@@ -95,12 +99,13 @@ func newWorld(seed uint64, mortal bool) *world {
 	w := &world{rand: rand.New(rand.NewPCG(seed, 0)), mortal: mortal}
 	w.scale = pick(w, 4*us, 4*us, 20*us, 20*us, 100*us, ms, 20*ms)
 	w.tamper, w.refuse, w.brisk = w.oneIn(2), w.oneIn(4), w.scale <= ms && w.oneIn(3)
-	w.width = pick(w, 1, 2, 3, 5, 12)
+	w.width, w.engines = pick(w, 1, 2, 3, 5, 12), w.oneIn(2)
 	if !mortal {
 		w.scale, w.tamper, w.refuse, w.width = 20*us, true, true, 3
 	}
 	w.reactor = must(reactor.NewVirtual(reactor.Options{Logger: quiet, OnWarning: w.warned}))
 	w.loop = loop.Of(w.reactor)
+	w.check(w.loop.Attach((*callers)(w)))
 	for range 1 + w.rand.IntN(2) {
 		w.devices = append(w.devices, w.openDevice())
 	}
@@ -153,6 +158,7 @@ func (w *world) openDevice() *device {
 		o.StallAfter = briskStall
 	}
 	d := &device{Device: must(sim.OpenWith(w.reactor, 0, o)), stoppedAt: sys.Never, lostAt: sys.Never, closedAt: sys.Never}
+	core.SeatCallers(d.Device, pick(w, 1, 1, 2, 3, -1), w.oneIn(3))
 	choice := styles
 	if w.scale >= ms {
 		choice = styles[:sleepers]
@@ -283,7 +289,7 @@ func (w *world) someStream() *stream {
 		w.closeDevice(w.devices[i])
 		w.devices[i] = w.openDevice()
 	}
-	s := &stream{dev: w.devices[i], closedAt: sys.Never}
+	s := &stream{dev: w.devices[i], closedAt: sys.Never, locked: w.oneIn(6)}
 	var err error
 	if s.Stream, err = s.dev.NewStream(); err != nil {
 		w.justify(s, err)
@@ -329,6 +335,10 @@ func (w *world) submit(s *stream) *mark {
 func (w *world) await(m *mark) {
 	x := w.begin(m)
 	form := w.rand.IntN(10)
+	if !m.blocks && w.oneIn(4) {
+		w.block(x)
+		return
+	}
 	if form == 0 && !m.blocks && !w.inside {
 		w.finish(x, m.Wait(alreadyCancelled))
 		return
@@ -387,6 +397,9 @@ func (w *world) cancel(s *stream) {
 		return
 	}
 	x := pick(w, s.waits...)
+	if x.caller != nil {
+		x.caller.cancel(w.now())
+	}
 	if source, id := loop.Op(x.mark.Op()).Source(); x.waiter != nil && source.Unsubscribe(id, x.waiter) {
 		w.finish(x, gpuring.ErrCancelled)
 	}
@@ -431,6 +444,8 @@ func (w *world) harm(d *device) {
 func (w *world) closeDevice(d *device) {
 	d.closedAt = min(d.closedAt, w.now())
 	w.seen[closedDevices]++
+	_ = d.Close(alreadyCancelled) // it only begins
+	w.dismiss(d)
 	w.check(d.Close(context.Background()))
 	w.checkReleased(d)
 }
@@ -461,9 +476,12 @@ func (w *world) end() {
 		}
 		w.check(w.reactor.Close(context.Background()))
 	}
-	if w.oneIn(2) {
+	if w.oneIn(2) || len(w.callers) > 0 {
 		w.check(w.reactor.Post(shut))
 		w.advance(0)
+		for _, d := range w.devices {
+			w.dismiss(d)
+		}
 	}
 	shut()
 	w.audit()

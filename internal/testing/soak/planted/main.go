@@ -40,6 +40,24 @@ var bugs = []bug{
 		old:  "s.last-done == uint64(len(old))", new: "len(old) == 0 || s.last-done > uint64(len(old))",
 		verdict: "no progress|out of order|early completion|Poll misses",
 	},
+	{
+		name: "a stranded follower (a leader that leaves appoints another, and does not wake it)",
+		file: "gpu/seat.go",
+		old:  "signal(c.wake)", new: "",
+		verdict: "no progress",
+	},
+	{
+		name: "a seat that stays lent (the timer of a loan is not set)",
+		file: "gpu/loan.go",
+		old:  "l.recallAfter(l.lentAt)", new: "",
+		verdict: "no progress",
+	},
+	{
+		name: "a leader that sleeps on (whoever ends its wait does not ring its alarm)",
+		file: "gpu/wait.go",
+		old:  "k.alarm.RingBy(0)", new: "",
+		verdict: "no progress",
+	},
 }
 
 func main() {
