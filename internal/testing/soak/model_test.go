@@ -11,6 +11,7 @@ import (
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/internal/loop"
 	"github.com/gpuring/gpuring/internal/sys"
+	"github.com/gpuring/gpuring/reactor"
 )
 
 // This file is what the simulation knows without asking package gpu, and the
@@ -53,14 +54,15 @@ type mark struct {
 }
 
 type wait struct {
-	id      int
-	mark    *mark
-	began   int64
-	excused int64        // world.excused at that time
-	ch      <-chan error // or it is a callback
-	waiter  *loop.Waiter // if it can be cancelled
-	caller  *caller      // if a goroutine is blocked in it
-	ended   bool
+	id       int
+	mark     *mark
+	began    int64
+	excused  int64        // world.excused at that time
+	ch       <-chan error // or it is a callback
+	waiter   *loop.Waiter // if it can be cancelled
+	caller   *caller      // if a goroutine is blocked in it
+	selected reactor.Op   // if it is a Select
+	ended    bool
 }
 
 func (m *mark) String() string {
@@ -136,13 +138,13 @@ func (w *world) finish(x *wait, err error) {
 	if place < 0 || x.ch != nil {
 		return
 	}
-	if w.checkProgress(x); x.caller != nil {
+	if w.checkProgress(x); x.caller != nil || x.isSelect() { // a Select's callback comes a turn after its mark's
 		return
 	}
 	// A callback may pass one on an earlier mark only if that came too late: after
 	// it, and when its mark could have had its result.
 	for _, y := range s.waits {
-		if y.ch == nil && y.caller == nil && y.mark.index < m.index && (y.id < x.id || y.began < min(m.end, s.over(), s.dev.stoppedAt)) {
+		if y.ch == nil && !y.isSelect() && y.caller == nil && y.mark.index < m.index && (y.id < x.id || y.began < min(m.end, s.over(), s.dev.stoppedAt)) {
 			w.violate("out of order: the callback of %v ran before that of %v", m, y.mark)
 		}
 	}
@@ -204,6 +206,9 @@ const (
 	silenced
 	closedStreams
 	closedDevices
+	selectedMarks
+	selectedTimers
+	closedSelects
 	events
 )
 
@@ -211,6 +216,7 @@ var eventNames = [events]string{
 	"waits", "waits done", "waits cancelled", "waits closed", "waits lost",
 	"blocked callers", "leaders appointed", "seats lent", "polls", "marks over the limit",
 	"delayed signals", "dropped signals", "refused calls", "panics", "faults", "silent losses", "closed streams", "closed devices",
+	"Selects won by a mark", "Selects won by a timer", "Selects closed",
 }
 
 type tally [events]int

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/fill"
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/gpu/sim"
 	"github.com/gpuring/gpuring/plan"
@@ -32,6 +33,7 @@ type arena struct {
 	t       *testing.T
 	name    string
 	reactor *reactor.Reactor
+	tasks   *fill.Executor // nil on the naive backend
 	dev     *gpu.Device
 	streams []*gpu.Stream
 	holds   bool
@@ -58,6 +60,9 @@ func newArena(t *testing.T, round int, score *score) *arena {
 		}
 	}}))
 	a.name = fmt.Sprintf("round %d (%s, %s, %d seats)", round, a.reactor.Backend(), racePlans[style], seats)
+	if backend != "naive" {
+		a.tasks = must(fill.New(a.reactor, fill.Options{}))
+	}
 	a.dev = must(sim.OpenWith(a.reactor, 0, gpu.Options{Plan: must(plan.Parse(racePlans[style])), Seats: seats}))
 	for range 4 {
 		a.streams = append(a.streams, must(a.dev.NewStream()))
@@ -222,7 +227,7 @@ func (r *racer) queue(s *gpu.Stream) (w *work, release func(), err error) {
 
 // await waits in one form, and reports whether a callback is still to come.
 func (r *racer) await(ctx context.Context, w *work) (owed bool) {
-	form := r.rand.IntN(8)
+	form := r.rand.IntN(10)
 	if r.reactor.Backend() == "naive" {
 		form %= 4
 	}
@@ -254,6 +259,9 @@ func (r *racer) await(ctx context.Context, w *work) (owed bool) {
 		err = w.mark.Op().OnDoneContext(ctx, callback)
 	case 6:
 		err = w.mark.OnRelease(callback)
+	case 8, 9:
+		r.awaitSelect(ctx, w)
+		return false
 	default:
 		_, err = reactor.WaitAny(ctx, r.reactor.After(time.Hour), w.mark.Op())
 		r.judge(w, ctx.Err() != nil, err)

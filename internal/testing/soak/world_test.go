@@ -334,7 +334,7 @@ func (w *world) submit(s *stream) *mark {
 
 func (w *world) await(m *mark) {
 	x := w.begin(m)
-	form := w.rand.IntN(10)
+	form := w.rand.IntN(12)
 	if !m.blocks && w.oneIn(4) {
 		w.block(x)
 		return
@@ -361,6 +361,8 @@ func (w *world) await(m *mark) {
 			}
 			w.called(x, err)
 		}))
+	case form >= 10:
+		w.awaitSelect(x)
 	case form < 6:
 		w.check(m.OnDone(func(err error) { w.called(x, err) }))
 	default:
@@ -400,7 +402,7 @@ func (w *world) cancel(s *stream) {
 	if x.caller != nil {
 		x.caller.cancel(w.now())
 	}
-	if source, id := loop.Op(x.mark.Op()).Source(); x.waiter != nil && source.Unsubscribe(id, x.waiter) {
+	if source, id := x.source(); x.waiter != nil && source.Unsubscribe(id, x.waiter) {
 		w.finish(x, gpuring.ErrCancelled)
 	}
 }
