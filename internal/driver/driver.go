@@ -116,7 +116,8 @@ type Driver interface {
 	AdoptContext() (Stream, error)
 	// Disown ends an adoption, after which the owner may destroy its stream or
 	// event, and what was recorded on s may never be seen done. If end is not 0 it
-	// is recorded first, and will be. The adoption ends even if that fails.
+	// is recorded first, and will be. The adoption ends even if that fails, and
+	// ending it again does nothing.
 	Disown(s Stream, end Event) error
 	// Raw returns the vendor's handle of s, with no call to the vendor.
 	Raw(s Stream) uintptr

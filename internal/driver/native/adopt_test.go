@@ -163,6 +163,9 @@ func TestPerThreadStreamIsServedOnItsThreadAlone(t *testing.T) {
 			other.Do(func() { require.True(t, must(r.Query(e))) })
 			require.True(t, must(engine.EndCapture(perThread)))
 			require.NoError(t, r.Disown(s, 0))
+			for _, err := range []error{second(r.Check(s)), second(r.QueryStream(s)), r.Record(s, e, 0, 0)} {
+				require.ErrorIs(t, err, gpuring.ErrForeignStream, "the handle must not reach the vendor")
+			}
 		})
 	})
 }
@@ -178,6 +181,7 @@ func TestEndOutlivesADisownedStream(t *testing.T) {
 		require.NoError(t, r.Disown(s, end))
 		require.False(t, must(r.Query(end)))
 		require.False(t, must(r.Query(earlier)))
+		require.NoError(t, r.Disown(s, 0))
 		r.open()
 		thread.Do(func() { require.NoError(t, engine.DestroyStream(raw)) })
 		require.NoError(t, errors.Join(r.SyncEvent(end), second(r.Query(earlier))))

@@ -133,7 +133,7 @@ func (d *device) Record(s driver.Stream, e driver.Event, word, value uint64) err
 
 // record is Record. With outlive, e can be queried after s is destroyed.
 func (d *device) record(s driver.Stream, e driver.Event, word, value uint64, outlive bool) error {
-	ev, st := d.events.find(e), d.streams.find(s)
+	ev, st := d.events.find(e), d.streamOf(s)
 	if ev == nil {
 		return errs.New(gpuring.ErrInvalid, "%#x is no event of this device", e)
 	}
@@ -141,7 +141,7 @@ func (d *device) record(s driver.Stream, e driver.Event, word, value uint64, out
 	defer ev.recording.Unlock()
 	if st != nil && st.kind == adoptedEvent {
 		// A handle that is no event, or a captured one, fails here and not in a wait.
-		_, err := d.finished(C.gn_query(st.at, st.raw, 0))
+		_, err := d.queryProgramsEvent(st)
 		if err == nil {
 			ev.note(record{vendorEvent: vendorEvent{st.at, st.raw}, on: st, number: st.records.Add(1)})
 		}
@@ -198,16 +198,23 @@ func (d *device) Query(e driver.Event) (bool, error) {
 	if admitted, done := r.begin(); !admitted {
 		return done, nil
 	}
-	if !r.ofProgramsEvent() {
-		defer r.end()
-		return d.finished(C.gn_query(r.at, r.raw, d.guarded(r.on)))
+	if r.ofProgramsEvent() {
+		return d.queryAdmitted(r.on)
 	}
-	return d.queryProgramsEvent(r.on)
+	defer r.end()
+	return d.finished(C.gn_query(r.at, r.raw, d.guarded(r.on)))
 }
 
-// queryProgramsEvent is called with st.mu shared, and releases it. Taking it again
-// waits out other queries, so the event may be destroyed once it is reported done.
 func (d *device) queryProgramsEvent(st *stream) (bool, error) {
+	if admitted, _ := (&record{on: st, number: math.MaxUint64}).begin(); !admitted {
+		return false, errDisowned
+	}
+	return d.queryAdmitted(st)
+}
+
+// queryAdmitted queries a program's event, and ends the admission. Taking the lock
+// waits out other queries, so the event may be destroyed once it is reported done.
+func (d *device) queryAdmitted(st *stream) (bool, error) {
 	covered := st.records.Load()
 	done, err := d.finished(C.gn_query(st.at, st.raw, 0))
 	if st.mu.RUnlock(); done {

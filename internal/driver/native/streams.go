@@ -4,9 +4,9 @@ package native
 import "C"
 
 import (
+	"math"
 	"sync"
 	"sync/atomic"
-	"unsafe"
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
@@ -24,8 +24,8 @@ const (
 )
 
 // stream is what a driver.Stream stands for. One that we made is known by the
-// vendor's handle, and an adopted one by the address of this. A handle that has no
-// entry is the vendor's own, in the primary context.
+// vendor's handle, and an adopted one by a number of its own. Any other handle is
+// the vendor's, in the primary context.
 type stream struct {
 	kind streamKind
 	at   C.gn_device
@@ -50,9 +50,25 @@ var (
 		"waiting for a whole device needs cuCtxRecordEvent, which only drivers for CUDA 12.5 and later have: wait for each stream instead")
 )
 
+// The handles of adoptions count up from one that is no address, and are never used again.
+const firstAdoption, adoptionBits = 0x8ad0 << 48, 48
+
+var adoptions atomic.Uint64
+
+// streamOf returns nil for a handle that is the vendor's. No thread can use an
+// adoption that has ended.
+func (d *device) streamOf(s driver.Stream) *stream {
+	st := d.streams.find(s)
+	if st == nil && (s^firstAdoption)>>adoptionBits == 0 {
+		st = &stream{kind: adoptedStream, at: d.c, raw: C.GN_STREAM_LEGACY, ended: true}
+		st.at.thread = math.MaxUint64
+	}
+	return st
+}
+
 // locate returns where the calls on s are made, and the vendor's handle.
 func (d *device) locate(s driver.Stream) (C.gn_device, C.gn_stream) {
-	if st := d.streams.find(s); st != nil {
+	if st := d.streamOf(s); st != nil {
 		return st.at, st.raw
 	}
 	return d.c, C.gn_stream(s)
@@ -84,7 +100,7 @@ func (d *device) DestroyStream(s driver.Stream) error {
 }
 
 func (d *device) adopted(st *stream) driver.Stream {
-	s := driver.Stream(unsafe.Pointer(st))
+	s := driver.Stream(firstAdoption + adoptions.Add(1))
 	d.streams.Store(s, st)
 	return s
 }
@@ -187,7 +203,6 @@ func (d *device) QueryStream(s driver.Stream) (bool, error) {
 	if st := d.streams.find(s); st != nil {
 		switch st.kind {
 		case adoptedEvent:
-			st.mu.RLock()
 			return d.queryProgramsEvent(st)
 		case adoptedContext: // the driver has no such query
 			return false, nil
