@@ -47,8 +47,8 @@ func (s *Stream) block(seq uint64, began int64) (owed report, err error) {
 	for ; errors.Is(err, gpuring.ErrCapturing) && s.err() == nil; err = d.driver.SyncEvent(event) {
 		time.Sleep(time.Millisecond)
 	}
-	if err != nil && !errors.Is(err, gpuring.ErrCapturing) {
-		d.lose(err)
+	if err != nil {
+		s.unanswered(err)
 	}
 	now := d.loop.Now()
 	s.mu.Lock()

@@ -23,18 +23,22 @@ func (d *Device) checked(err error) error {
 func (d *Device) call(fn func(driver.Driver) error) error { return d.callBy(false, fn) }
 
 // callBy is call. A prompt one is a question, and passes calls that are blocked.
-func (d *Device) callBy(prompt bool, fn func(driver.Driver) error) (err error) {
-	now, slot, ok := d.loop.Now(), 0, false
-	if prompt && d.Err() == nil {
-		slot, ok = d.enterPrompt(now)
-	}
-	if !ok {
-		if slot, err = d.enter(nil, now); err != nil {
-			return err
-		}
+func (d *Device) callBy(prompt bool, fn func(driver.Driver) error) error {
+	slot, err := d.enterBy(prompt, nil, d.loop.Now())
+	if err != nil {
+		return err
 	}
 	defer d.limiter.leave(slot)
 	return d.checked(fn(d.driver))
+}
+
+func (d *Device) enterBy(prompt bool, done <-chan struct{}, now int64) (slot int, err error) {
+	if prompt && d.Err() == nil {
+		if slot, ok := d.enterPrompt(now); ok {
+			return slot, nil
+		}
+	}
+	return d.enter(done, now)
 }
 
 // enterPrompt takes a slot without waiting, for a call that seldom blocks. That is

@@ -55,6 +55,8 @@ type Device struct {
 	queued  atomic.Int32 // streams that we made and the driver must find a queue for
 	adopted atomic.Int32
 
+	eventPoint atomic.Pointer[Point] // of all adopted events; nil before the first
+
 	failure  atomic.Pointer[error] // the first of poisoning and closing
 	dead     chan struct{}         // closed once failure is set
 	failOnce sync.Once

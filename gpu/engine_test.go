@@ -61,7 +61,7 @@ func TestAdoptedStreamIsServedAndNotDestroyed(t *testing.T) {
 	}))
 }
 
-func TestDefaultStreamsAreServedAndThePerThreadOneIsRefused(t *testing.T) {
+func TestDefaultStreamsAreServedAndThePerThreadOneNeedsALockedThread(t *testing.T) {
 	rig.Each(t, inEveryWay(gpu.Options{}, func(t *testing.T, c *scene) {
 		for raw := range uintptr(2) {
 			s := got(c.Device.Adopt(raw))

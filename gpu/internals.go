@@ -86,9 +86,12 @@ func (internals) Record(s *Stream, options []MarkOption) (Mark, error) {
 	return s.record(nil, estimator, nil)
 }
 
-// Rehearsal returns a stream that checks the arguments of Launch, Copy, Fill and
-// Mark as s does, and then fails with bridge.ErrRehearsed. The device does not know
-// of it.
+// After is Stream.After from inside the work of Batch, for a mark that has been rehearsed.
+func (internals) After(m Mark, drv driver.Driver, s driver.Stream) error { return m.precede(drv, s) }
+
+// Rehearsal returns a stream that checks the arguments of Launch, Copy, Fill, After
+// and Mark as s does, and then fails with bridge.ErrRehearsed. The device does not
+// know of it.
 func (internals) Rehearsal(s *Stream) *Stream {
 	r := &Stream{dev: s.dev, point: s.point}
 	r.failure.Store(&bridge.ErrRehearsed)

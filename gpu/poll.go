@@ -1,7 +1,6 @@
 package gpu
 
 import (
-	"errors"
 	"time"
 
 	"github.com/gpuring/gpuring"
@@ -35,12 +34,21 @@ func (d *Device) enterQuery(now int64, doubt time.Duration) (slot int, ok bool) 
 // happens only once the mark that it was read from has its result.
 func (s *Stream) query(e driver.Event) (done bool) {
 	done, err := s.dev.driver.Query(e)
-	// Some HIP runtimes refuse queries while any thread captures. After any other
-	// failure the mark's state cannot be known, so its memory is never safe.
-	if err != nil && !errors.Is(err, gpuring.ErrCapturing) {
-		s.dev.lose(err)
+	if err != nil {
+		s.unanswered(err)
 	}
 	return done && err == nil
+}
+
+// unanswered takes the error of a query or sync of one of the stream's events.
+func (s *Stream) unanswered(err error) {
+	switch gpuring.CodeOf(err) {
+	case gpuring.ErrCapturing: // HIP refuses until the capture ends
+	case gpuring.ErrForeignStream, gpuring.ErrClosed: // its context is destroyed, or it is closed
+		s.fail(err)
+	default: // the mark's state cannot be known, so its memory is never safe
+		s.dev.lose(err)
+	}
 }
 
 // queryMark is query for a mark. One that has ended is not asked about, nor done.

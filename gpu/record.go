@@ -27,21 +27,6 @@ func (s *Stream) markAfter(options []MarkOption, work func(driver.Driver, driver
 	return s.record(nil, estimator, work)
 }
 
-// check makes sure, on the caller's own thread, that an adopted handle still means
-// this stream. With local, only this thread can use the handle.
-func (s *Stream) check() (local bool, err error) {
-	if err = s.err(); err != nil || !s.adopted {
-		return false, err
-	}
-	d := s.dev
-	if !d.limiter.enterUntimed() { // it takes no slot, since it must never wait for one
-		return false, s.err()
-	}
-	defer d.limiter.leaveUntimed()
-	local, err = d.driver.Check(s.handle)
-	return local, d.checked(err)
-}
-
 // record makes a mark. It runs work, if there is any, once the mark is sure of its event.
 func (s *Stream) record(done <-chan struct{}, estimator *estimator, work func(driver.Driver, driver.Stream) error) (Mark, error) {
 	callSlot, now, err := s.begin(done)
@@ -55,7 +40,7 @@ func (s *Stream) record(done <-chan struct{}, estimator *estimator, work func(dr
 		d.blocks.Store(true)
 	}
 	var word uint64
-	if estimator.band.Park == plan.Flag && d.info.Words {
+	if estimator.band.Park == plan.Flag && d.info.Words && s.takesWork() {
 		if word, err = s.flagWord(); err != nil {
 			return Mark{}, d.checked(err)
 		}
@@ -91,6 +76,9 @@ func (s *Stream) record(done <-chan struct{}, estimator *estimator, work func(dr
 
 // runUncaptured needs the right to submit.
 func (s *Stream) runUncaptured(work func(driver.Driver, driver.Stream) error) error {
+	if !s.takesWork() {
+		return errTakesNoWork
+	}
 	if err := s.dev.driver.Uncaptured(s.handle); err != nil {
 		return err
 	}
@@ -101,6 +89,9 @@ func (s *Stream) runUncaptured(work func(driver.Driver, driver.Stream) error) er
 // flagWord returns the device address of the stream's word.
 func (s *Stream) flagWord() (uint64, error) {
 	if s.word.host == nil {
+		if err := s.dev.checkWords(); err != nil {
+			return 0, err
+		}
 		word, err := s.dev.spareWord()
 		if err != nil {
 			return 0, err
@@ -131,7 +122,7 @@ func (s *Stream) takeEvent(kind driver.EventKind, now int64) (driver.Event, erro
 	s.mu.Lock()
 	free := s.events[kind]
 	for i := len(free) - 1; i >= 0; i-- {
-		if e := free[i]; kind == driver.PlainEvent || s.blocking[e] == 0 {
+		if e := free[i]; !s.inCall(e) {
 			free[i] = free[len(free)-1]
 			s.events[kind] = free[:len(free)-1]
 			s.mu.Unlock()
@@ -139,5 +130,5 @@ func (s *Stream) takeEvent(kind driver.EventKind, now int64) (driver.Event, erro
 		}
 	}
 	s.mu.Unlock()
-	return s.dev.spareEvent(kind)
+	return s.dev.spareEvent(s.eventKind(kind))
 }

@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"errors"
 	"sync/atomic"
 	"time"
 	"unsafe"
@@ -13,7 +14,7 @@ import (
 // streams hold. It is under Device.mu.
 type owned struct {
 	resources map[*resource]struct{}
-	events    [2][]driver.Event // spare, by kind
+	events    [driver.ProxyEvent + 1][]driver.Event // spare, by kind
 	wordPages [][]byte
 	words     []flagWord // spare
 	orphans   []orphan   // in the order in which they will be looked at
@@ -123,7 +124,12 @@ func (d *Device) release() {
 		return
 	}
 	streams, o := d.allStreams(), &d.owned
-	idle := !o.leak && d.idle(streams)
+	for _, s := range streams {
+		if s.adopted() { // first, since its owner may have destroyed it
+			_ = d.driver.Disown(s.handle, 0)
+		}
+	}
+	idle := !o.leak && d.checkWords() == nil && d.idle(streams)
 	for _, s := range streams {
 		s.dismantle()
 	}
@@ -151,10 +157,6 @@ func (d *Device) release() {
 
 // idle reports whether the GPU is done with all that was queued through d.
 func (d *Device) idle(streams []*Stream) bool {
-	done := func(e driver.Event) bool {
-		done, err := d.driver.Query(e)
-		return done && err == nil
-	}
 	// What we queue behind a finished mark, a word or the end of an orphan, needs
 	// a moment more.
 	grace := 20
@@ -165,11 +167,14 @@ func (d *Device) idle(streams []*Stream) bool {
 		return grace > 0
 	}
 	for _, s := range streams {
-		if s.last != s.done.Load() && !done(s.pending(s.last).event) {
+		if !s.takesWork() {
+			continue
+		}
+		if s.last != s.done.Load() && !d.over(s.pending(s.last).event) {
 			return false
 		}
 		if !eventually(func() bool {
-			if s.adopted { // its owner may have destroyed it, so the driver must not be asked
+			if s.adopted() { // its owner may have destroyed it, so the driver must not be asked
 				return !s.unmarked.Load() && (s.word.host == nil || atomic.LoadUint64(s.word.host) == s.lastWorded)
 			}
 			idle, err := d.driver.QueryStream(s.handle)
@@ -179,11 +184,31 @@ func (d *Device) idle(streams []*Stream) bool {
 		}
 	}
 	for _, o := range d.owned.orphans {
-		if !eventually(func() bool { return done(o.end) }) {
+		if !eventually(func() bool { return d.over(o.end) }) {
 			return false
 		}
 	}
 	return true
+}
+
+// over reports whether the work before e is done, or went with its context.
+func (d *Device) over(e driver.Event) bool {
+	done, err := d.driver.Query(e)
+	return done && err == nil || errors.Is(err, gpuring.ErrForeignStream)
+}
+
+// checkWords fails if the device has flag words and is lost: a reset unmaps them.
+func (d *Device) checkWords() error {
+	const defaultStream = 1
+	d.mu.Lock()
+	pages := len(d.owned.wordPages)
+	d.mu.Unlock()
+	if pages > 0 {
+		if err := d.driver.Uncaptured(defaultStream); errors.Is(err, gpuring.ErrDeviceLost) {
+			return err
+		}
+	}
+	return nil
 }
 
 // spareEvent returns an event that no stream holds. The caller is inside the limiter.
@@ -222,20 +247,25 @@ func (d *Device) spareWord() (flagWord, error) {
 // orphan notes where the work of a closing stream ends. The caller is inside the limiter.
 func (d *Device) orphan(s *Stream) {
 	d.reclaim()
-	if s.adopted && !s.unmarked.Load() && s.word.host == nil && s.last == s.done.Load() {
+	if !s.takesWork() || s.adopted() && !s.unmarked.Load() && s.word.host == nil && s.last == s.done.Load() {
 		return
 	}
 	end, err := d.spareEvent(driver.PlainEvent)
-	left := orphan{end: end}
-	if err == nil {
-		if err = d.driver.Record(s.handle, end, 0, 0); err == nil {
-			left.word = s.word // otherwise it may be written at any time, and is never reused
-		}
+	if err == nil && s.adopted() {
+		err = d.driver.Disown(s.handle, end)
+	} else if err == nil {
+		err = d.driver.Record(s.handle, end, 0, 0)
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.owned.leak = d.owned.leak || err != nil; end != 0 {
-		d.owned.orphans = append(d.owned.orphans, left)
+	o := &d.owned
+	if err == nil {
+		o.orphans = append(o.orphans, orphan{end, s.word})
+		return
+	}
+	o.leak = true // and its word may be written at any time, so it is never reused
+	if end != 0 {
+		o.events[driver.PlainEvent] = append(o.events[driver.PlainEvent], end)
 	}
 }
 
@@ -248,7 +278,7 @@ func (d *Device) reclaim() {
 		next := o.orphans[0]
 		o.orphans = o.orphans[1:]
 		d.mu.Unlock()
-		done, _ := d.driver.Query(next.end)
+		done := d.over(next.end)
 		if d.mu.Lock(); !done {
 			o.orphans = append(o.orphans, next)
 			running++
@@ -274,7 +304,8 @@ func (s *Stream) dismantle() {
 	}
 	s.side = 0
 	s.sideMu.Unlock()
-	if s.adopted {
+	if s.adopted() {
+		_ = d.driver.Disown(s.handle, 0)
 		d.adopted.Add(-1)
 	}
 
@@ -288,8 +319,9 @@ func (s *Stream) dismantle() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for kind, events := range s.events {
+		kind := s.eventKind(driver.EventKind(kind))
 		for _, e := range events {
-			if s.blocking[e] > 0 { // it must not be recorded again
+			if s.inCall(e) { // it must not be recorded again
 				d.owned.resources[&resource{dev: d, free: func(drv driver.Driver) error { return drv.DestroyEvent(e) }}] = struct{}{}
 			} else {
 				d.owned.events[kind] = append(d.owned.events[kind], e)

@@ -13,12 +13,13 @@ import (
 
 // Stream is a queue of GPU work that runs in order.
 type Stream struct {
-	dev     *Device
-	id      int
-	handle  driver.Stream
-	adopted bool
-	point   *Point
-	dead    chan struct{} // closed once failure is set
+	dev    *Device
+	id     int
+	handle driver.Stream
+	raw    uintptr
+	kind   streamKind
+	point  *Point
+	dead   chan struct{} // closed once failure is set
 
 	// The right to submit is the one token of this channel, so that waiting for
 	// it can be cancelled. The next fields are its holder's.
@@ -46,6 +47,7 @@ type Stream struct {
 	marks          []pendingMark // a ring, by sequence number
 	events         [2][]driver.Event
 	blocking       map[driver.Event]int // events that a blocking wait is inside
+	preceding      map[driver.Event]int // events that a call of After is inside
 	word           flagWord             // set once, with the right to submit too
 	words          map[*Word]struct{}   // of NewWord, and open; Gauge.Mu is taken after mu
 	cursors        [2]streamCursor
@@ -69,20 +71,11 @@ func reached(counter, seq uint64) bool { return int64(counter-seq) >= 0 }
 
 // NewStream makes a stream that does not synchronise with the default one.
 // Past 4,096 streams it fails with gpuring.ErrLimit.
-func (d *Device) NewStream() (*Stream, error) { return d.addStream(false, d.driver.NewStream) }
+func (d *Device) NewStream() (*Stream, error) { return d.addStream(madeStream, d.driver.NewStream) }
 
-// Adopt serves a stream that was made elsewhere, from its raw handle. 0 and 1
-// are the default stream. The owner must keep it alive until Close.
-//
-// It fails with gpuring.ErrForeignStream for the per-thread stream (2), and for
-// a stream of another device, or of a context other than the primary one.
-func (d *Device) Adopt(raw uintptr) (*Stream, error) {
-	return d.addStream(true, func() (driver.Stream, error) { return d.driver.Adopt(raw) })
-}
-
-func (d *Device) addStream(adopted bool, open func() (driver.Stream, error)) (*Stream, error) {
+func (d *Device) addStream(kind streamKind, open func() (driver.Stream, error)) (*Stream, error) {
 	s := &Stream{
-		dev: d, adopted: adopted, point: newPoint(d, "", d.options.Plan), last: firstSeq, sought: firstSeq,
+		dev: d, kind: kind, point: d.ownPoint(kind), last: firstSeq, sought: firstSeq,
 		dead: make(chan struct{}), submit: make(chan struct{}, 1),
 	}
 	s.submit <- struct{}{}
@@ -92,11 +85,16 @@ func (d *Device) addStream(adopted bool, open func() (driver.Stream, error)) (*S
 		c.stream, c.timer.Value = s, c
 	}
 	s.bell.queueFn = s.queueBell
-	err := d.callBy(adopted, func(drv driver.Driver) (err error) {
+	err := d.callBy(s.adopted(), func(drv driver.Driver) (err error) {
 		if s.handle, err = open(); err != nil {
 			return err
 		}
-		if err = d.register(s); err != nil && !adopted {
+		if s.takesWork() {
+			s.raw = drv.Raw(s.handle)
+		}
+		if err = d.register(s); err != nil && s.adopted() {
+			_ = drv.Disown(s.handle, 0)
+		} else if err != nil {
 			_ = drv.DestroyStream(s.handle)
 		}
 		return err
@@ -119,7 +117,7 @@ func (d *Device) register(s *Stream) error {
 	d.lastStream++
 	s.id = d.lastStream
 	d.streams[s.id] = s
-	if s.adopted {
+	if s.adopted() {
 		d.adopted.Add(1)
 	} else {
 		d.queued.Add(1)
@@ -134,14 +132,15 @@ func (s *Stream) Device() *Device { return s.dev }
 // give it.
 func (s *Stream) ID() int { return s.id }
 
-// Handle returns the vendor's handle, for other libraries to queue work on.
-func (s *Stream) Handle() uintptr { return s.dev.driver.Raw(s.handle) }
+// Handle returns the vendor's handle, for other libraries to queue work on. It is
+// 0 for a stream that takes only marks.
+func (s *Stream) Handle() uintptr { return s.raw }
 
 // String returns the device and the ID, as in "cuda:0 stream 3".
 func (s *Stream) String() string { return fmt.Sprintf("%v stream %d", s.dev, s.id) }
 
 func (s *Stream) ownHandle() driver.Stream {
-	if s.adopted {
+	if s.adopted() {
 		return 0
 	}
 	return s.handle
@@ -173,7 +172,7 @@ func (s *Stream) begin(done <-chan struct{}) (slot int, now int64, err error) {
 	}
 	if err = s.err(); err == nil {
 		now = s.dev.loop.Now()
-		slot, err = s.dev.enter(done, now)
+		slot, err = s.dev.enterBy(s.kind == adoptedEvent, done, now)
 	}
 	if err != nil {
 		s.submit <- struct{}{}
@@ -188,6 +187,9 @@ func (s *Stream) end(slot int) {
 
 // enqueue runs a driver call that queues work on s.
 func (s *Stream) enqueue(fn func(driver.Driver, driver.Stream) error) error {
+	if !s.takesWork() {
+		return errTakesNoWork
+	}
 	slot, _, err := s.begin(nil)
 	if err != nil {
 		return err
@@ -205,6 +207,9 @@ var errStreamClosed = errs.New(gpuring.ErrClosed, "the stream is closed")
 func (s *Stream) Close() error {
 	s.fail(errStreamClosed)
 	d := s.dev
+	if !s.takesWork() { // however this returns, the program's event is left alone
+		defer func() { _ = d.driver.Disown(s.handle, 0) }()
+	}
 	select {
 	case <-s.submit:
 	case <-d.dead:
@@ -213,7 +218,7 @@ func (s *Stream) Close() error {
 	defer func() { s.submit <- struct{}{} }()
 	s.asking.Lock()
 	defer s.asking.Unlock()
-	err := d.call(func(driver.Driver) error {
+	err := d.callBy(!s.takesWork(), func(driver.Driver) error {
 		if !s.retired {
 			s.retired = true
 			d.orphan(s)

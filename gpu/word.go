@@ -51,6 +51,9 @@ func (s *Stream) NewWord(options ...MarkOption) (*Word, error) {
 	if err == nil {
 		err = s.err()
 	}
+	if err == nil && !s.takesWork() {
+		err = errTakesNoWork
+	}
 	if err != nil {
 		return nil, err
 	}

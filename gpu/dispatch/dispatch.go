@@ -144,6 +144,7 @@ func (d *Dispatcher) run(e *Encoder, sub *Submission, r *Result) error {
 	defer d.life.RUnlock()
 	err := d.reserve(e, sub)
 	if err == nil {
+		e.after = sub.After
 		r.Mark, err = core.Batch(d.stream, sub.Mark, e.queue)
 	}
 	if !e.reached {
@@ -226,8 +227,8 @@ type Program struct {
 
 // Capture runs the providers of sub, and keeps their commands as a graph without
 // running them. A later submission matches if its nodes give the same commands,
-// arguments and attribution. Uploads and scratch fills are no part of a graph,
-// so they may differ. Capturing a program again returns the same one.
+// arguments and attribution. Dependencies, uploads and scratch fills are no part of
+// a graph, so they may differ. Capturing a program again returns the same one.
 //
 // The stream is not used, so it may be busy or the default one. Every failure is
 // a RefusedError, whose cause past 4,096 programs is gpuring.ErrLimit.

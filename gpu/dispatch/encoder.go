@@ -2,6 +2,7 @@ package dispatch
 
 import (
 	"encoding/binary"
+	"fmt"
 	"unsafe"
 
 	"github.com/gpuring/gpuring/gpu"
@@ -29,6 +30,7 @@ type attempt struct {
 	current  Attribution
 	err      error
 
+	after   []gpu.Mark
 	program *Program // if the nodes are replayed
 	timed   *timedRun
 	watch   stopwatch
@@ -146,6 +148,11 @@ func (e *Encoder) fingerprint() []byte {
 
 // queueAll hands the commands to the driver, with no other caller's between them.
 func (e *Encoder) queueAll(drv driver.Driver, s driver.Stream) error {
+	for i, m := range e.after { // a wait touches no memory, so a failure here is a refusal
+		if err := core.After(m, drv, s); err != nil {
+			return fmt.Errorf("dependency %d: %w", i, err)
+		}
+	}
 	e.watch.lap(&e.watch.Reserve)
 	err := e.queueEach(drv, s)
 	e.watch.lap(&e.watch.Submit)

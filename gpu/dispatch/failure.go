@@ -132,7 +132,7 @@ func (d *Dispatcher) classify(e *Encoder, sub *Submission, attempt uint64, cause
 	}
 	if e.queued == 0 && d.stream.Device().Err() == nil {
 		again := *sub
-		again.Uploads, again.Scratch = slices.Clone(sub.Uploads), slices.Clone(sub.Scratch)
+		again.After, again.Uploads, again.Scratch = slices.Clone(sub.After), slices.Clone(sub.Uploads), slices.Clone(sub.Scratch)
 		again.Nodes, again.Mark = slices.Clone(sub.Nodes), slices.Clone(sub.Mark)
 		failure := &NotSubmittedError{Attempt: attempt, d: d}
 		failure.err = errs.New(gpuring.ErrNotSubmitted, "attempt %d was not submitted, and may be retried: %w", attempt, cause)

@@ -9,10 +9,12 @@ import (
 	"github.com/gpuring/gpuring/internal/errs"
 )
 
-// Submission is one batch: uploads, then scratch initialisation, then the
-// commands of each node, then a mark. Submit keeps none of its slices.
+// Submission is one batch: its dependencies, then uploads, then scratch
+// initialisation, then the commands of each node, then a mark. Submit keeps none of
+// its slices.
 type Submission struct {
-	Participants int // how many requests the batch has
+	Participants int        // how many requests the batch has
+	After        []gpu.Mark // what the device waits for first, as by gpu.Stream.After
 	Uploads      []Upload
 	Scratch      []gpu.Buffer
 	Nodes        []Node
@@ -137,6 +139,11 @@ func (e *Encoder) checkContract(sub *Submission) error {
 		}
 		if n.Participants != (Range{}) && !n.Participants.within(Range{0, sub.Participants}) {
 			return invalid("node %q has participants %v, which are no part of a batch of %d", n.Name, n.Participants, sub.Participants)
+		}
+	}
+	for i, m := range sub.After {
+		if err := rehearsed(e.rehearsal.After(m)); err != nil {
+			return fmt.Errorf("dependency %d: %w", i, err)
 		}
 	}
 	if len(sub.Mark) == 0 {

@@ -416,7 +416,7 @@ func TestLoadMovesOffAPoisonedDeviceWithOneAnswerEach(t *testing.T) {
 	const before, held, racing = 40, 60, 160 // those that move fit within one stream's marks
 	const requests = before + held + racing
 	rig.Each(t, func(t *testing.T, kind rig.Kind) {
-		if kind.Real() {
+		if kind.Real() || kind == rig.HIPStandIn {
 			t.Skip("a fault would poison the whole process")
 		}
 		f := newFleet(t, kind, rig.Config{})

@@ -56,6 +56,7 @@ const (
 	PlainEvent    EventKind = iota // no timing; the fastest to query
 	BlockingEvent                  // SyncEvent sleeps on it
 	TimingEvent                    // for Elapsed
+	ProxyEvent                     // only for the streams of AdoptEvent; making one never blocks
 )
 
 // CaptureMode has the vendors' numbering.
@@ -123,7 +124,8 @@ type Driver interface {
 	Raw(s Stream) uintptr
 	// Check is made on the caller's own thread before an adopted stream is marked,
 	// and never blocks. It gives ErrForeignStream if the raw handle now means
-	// another stream there. With local, the calls on s work only on this thread.
+	// another stream there. With local, make the calls on s on this thread: they
+	// work on no other, or never block.
 	Check(s Stream) (local bool, err error)
 	// DestroyStream returns at once, even with work pending.
 	DestroyStream(s Stream) error

@@ -146,7 +146,7 @@ func testAfter(t *testing.T, r *rig) {
 }
 
 func testAdoptedEvent(t *testing.T, r *rig) {
-	theirs, e, other := r.event(driver.PlainEvent), r.event(driver.BlockingEvent), r.stream()
+	theirs, e, other := r.event(driver.PlainEvent), r.event(driver.ProxyEvent), r.stream()
 	require.ErrorIs(t, second(r.AdoptEvent(0)), gpuring.ErrInvalid)
 	s := must(r.AdoptEvent(uintptr(theirs)))
 	r.record(s, e)
@@ -164,11 +164,6 @@ func testAdoptedEvent(t *testing.T, r *rig) {
 	require.False(t, must(r.Query(e)))
 	r.word(markWord).Store(1)
 	require.NoError(t, errors.Join(r.SyncEvent(e), r.Disown(s, 0)))
-
-	r.word(gateWord).Store(0)
-	r.gate(r.s)
-	r.record(r.s, e)
-	require.False(t, must(r.Query(e)), "it is an ordinary event again")
 }
 
 func testWholeContext(t *testing.T, r *rig) {

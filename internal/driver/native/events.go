@@ -70,6 +70,10 @@ func (d *device) lastRecord(e driver.Event) record {
 func (d *device) NewEvent(kind driver.EventKind) (driver.Event, error) {
 	ev := &event{flags: C.GN_EVENT_NO_TIMING}
 	switch {
+	case kind == driver.ProxyEvent:
+		e := driver.Event(firstOwnHandle + ownHandles.Add(1))
+		d.events.Store(e, ev)
+		return e, nil
 	case kind == driver.TimingEvent:
 		ev.flags = C.GN_EVENT_TIMING
 	case kind == driver.BlockingEvent && d.vendor == CUDA:
@@ -116,7 +120,9 @@ func (d *device) DestroyEvent(e driver.Event) error {
 	if ev := d.events.take(e); ev != nil {
 		ev.recording.Lock()
 		defer ev.recording.Unlock()
-		ev.note(record{})
+		if ev.copies == nil { // a proxy
+			return nil
+		}
 		for _, made := range ev.copies[1:] {
 			C.gn_event_destroy(made.at, made.raw) // its context may be gone
 		}

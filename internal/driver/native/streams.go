@@ -50,16 +50,17 @@ var (
 		"waiting for a whole device needs cuCtxRecordEvent, which only drivers for CUDA 12.5 and later have: wait for each stream instead")
 )
 
-// The handles of adoptions count up from one that is no address, and are never used again.
-const firstAdoption, adoptionBits = 0x8ad0 << 48, 48
+// The handles of adoptions and proxies count up from one that is no address, and are
+// never used again.
+const firstOwnHandle, ownHandleBits = 0x8ad0 << 48, 48
 
-var adoptions atomic.Uint64
+var ownHandles atomic.Uint64
 
 // streamOf returns nil for a handle that is the vendor's. No thread can use an
 // adoption that has ended.
 func (d *device) streamOf(s driver.Stream) *stream {
 	st := d.streams.find(s)
-	if st == nil && (s^firstAdoption)>>adoptionBits == 0 {
+	if st == nil && (s^firstOwnHandle)>>ownHandleBits == 0 {
 		st = &stream{kind: adoptedStream, at: d.c, raw: C.GN_STREAM_LEGACY, ended: true}
 		st.at.thread = math.MaxUint64
 	}
@@ -100,7 +101,7 @@ func (d *device) DestroyStream(s driver.Stream) error {
 }
 
 func (d *device) adopted(st *stream) driver.Stream {
-	s := driver.Stream(firstAdoption + adoptions.Add(1))
+	s := driver.Stream(firstOwnHandle + ownHandles.Add(1))
 	d.streams.Store(s, st)
 	return s
 }
@@ -169,7 +170,7 @@ func (d *device) Raw(s driver.Stream) uintptr {
 
 func (d *device) Check(s driver.Stream) (local bool, err error) {
 	if st := d.streams.find(s); st != nil && (st.kind == madeStream || st.kind == adoptedEvent) {
-		return false, nil
+		return st.kind == adoptedEvent, nil
 	}
 	at, raw := d.locate(s)
 	if raw <= C.GN_STREAM_PER_THREAD {

@@ -46,7 +46,7 @@ func (d *Driver) NewEvent(kind driver.EventKind) (driver.Event, error) {
 	if err := d.enter("NewEvent"); err != nil {
 		return 0, err
 	}
-	if kind < driver.PlainEvent || kind > driver.TimingEvent {
+	if kind < driver.PlainEvent || kind > driver.ProxyEvent {
 		return 0, invalid("NewEvent", "no event kind %d", kind)
 	}
 	d.mu.Lock()
