@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"cmp"
 	"sync/atomic"
 	"time"
 
@@ -18,7 +19,8 @@ import (
 // when it comes back. If it does not come back, a timer appoints a leader.
 const (
 	promptGap     = int64(120 * time.Microsecond) // between two waits of a prompt caller, at most
-	promptReturns = 8                             // in a row earn a loan
+	promptReturns = 8                             // earn a loan
+	absence       = 2 * promptReturns             // returns make up for one that is not prompt
 	longestLoan   = int64(500 * time.Microsecond) // and so the most that a loan delays the other callers
 
 	// Callers tend to stay away together, and each would delay the rest. So loans
@@ -33,8 +35,8 @@ const (
 // habits is how the blocked callers of one stream behave. It is under Stream.mu.
 type habits struct {
 	leftAt  int64 // 0 once the next has arrived
-	away    int64 // between the last two waits
-	prompt  int   // returns in a row
+	away    int64 // between two waits; it falls at once and rises slowly
+	prompt  int   // returns, less absences; at most enough to pay for one
 	locked  bool
 	askedAt int64
 }
@@ -43,9 +45,14 @@ func (h *habits) arrive(now int64) {
 	if h.leftAt == 0 {
 		return
 	}
-	h.away, h.leftAt = now-h.leftAt, 0
-	if h.prompt++; h.away > promptGap {
-		h.prompt = 0
+	// Callers that are not lent the seat contend for the driver, and so look slower than
+	// they would be with it. Hence they are judged by their better returns.
+	away := now - h.leftAt
+	h.away, h.leftAt = min(away, cmp.Or(h.away, away)*9/8+1), 0
+	if away > promptGap {
+		h.prompt = max(h.prompt-absence, 0)
+	} else {
+		h.prompt = min(h.prompt+1, promptReturns+absence)
 	}
 }
 

@@ -133,7 +133,8 @@ func TestOnlyPromptCallersEarnALoan(t *testing.T) {
 	require.True(t, after(times(promptReturns, quick)).earnLoan(stay, 63))
 	require.False(t, after(times(promptReturns-1, quick)).earnLoan(stay, 63))
 	require.False(t, after(times(100, slow)).earnLoan(stay, 1))
-	require.False(t, after(times(100, quick), times(1, slow), times(promptReturns-1, quick)).earnLoan(stay, 1))
+	require.True(t, after(times(100, quick), times(1, slow)).earnLoan(stay, 63), "a rare absence is forgiven")
+	require.False(t, after(times(100, quick), times(1, slow), times(absence-1, quick), times(1, slow)).earnLoan(stay, 1))
 	require.False(t, after(times(100, quick)).earnLoan(stay, 0), "nobody else is there")
 
 	locked := after(times(100, quick))
@@ -145,4 +146,10 @@ func TestCallersThatDoNotFitOneThreadEarnNoLoan(t *testing.T) {
 	h := after(times(100, 50*time.Microsecond))
 	require.True(t, h.earnLoan(stay, 30))
 	require.False(t, h.earnLoan(stay, 63))
+}
+
+func TestCallersAreJudgedByTheirBetterReturns(t *testing.T) {
+	const quick, contended = 10 * time.Microsecond, 100 * time.Microsecond
+	require.True(t, after(times(100, quick), times(5, contended)).earnLoan(stay, 63))
+	require.False(t, after(times(100, quick), times(30, contended)).earnLoan(stay, 63))
 }
