@@ -12,7 +12,7 @@ export GOFLAGS=-trimpath
 baseline() { echo "api/$(echo "gpuring${1#"$module"}" | tr / .).export"; }
 
 public=$(go list -f '{{if and (ne .Name "main") (or .GoFiles .CgoFiles)}}{{.ImportPath}}{{end}}' ./... |
-	grep -v -e /internal/ -e "^$module/bench" -e "^$module/examples/")
+	grep -v -e /internal/ -e "^$module/bench" -e "^$module/examples/" -e "^$module/preload")
 
 if [ "${2-}" = -write ]; then
 	for package in $public; do

@@ -25,7 +25,7 @@ var layers = [][]string{
 	{"gpu", "internal/driver"},
 	{"gpu/dispatch", "gpu/readback", "gpu/registry"},
 	{"gpu/cuda", "gpu/hip", "gpu/sim", "internal/devices", "internal/driver/kernels", "internal/driver/native", "internal/driver/simdriver"},
-	{"bench", "capi", "cmd", "examples", "metrics", "python"},
+	{"bench", "capi", "cmd", "examples", "internal/launch", "metrics", "preload", "python"},
 	{"api", "internal/testing"}, // so nothing that ships can import a test's tools
 }
 
@@ -60,11 +60,11 @@ func objection(folder, path string) string {
 	switch {
 	case ours && layerOf(imported) > layerOf(folder):
 		return "imports point down the layers"
-	case path == "C" && !under("capi", "internal/driver/native", "internal/testing/standin"):
-		return "only the drivers and the C library use cgo"
+	case path == "C" && !under("capi", "internal/driver/native", "internal/launch/process", "internal/testing/standin"):
+		return "only the drivers, the C library and the launcher's fork use cgo"
 	case ours || !strings.Contains(host, ".") || strings.HasPrefix(path, "golang.org/x/sys/"):
 		return ""
-	case strings.HasPrefix(path, "github.com/prometheus/") && under("metrics", "examples/server"):
+	case strings.HasPrefix(path, "github.com/prometheus/") && under("metrics", "examples/server", "internal/launch/report"):
 		return ""
 	case strings.HasPrefix(path, "github.com/stretchr/testify") && under("internal/testing/rig", "internal/testing/nouring/nouringtest"):
 		return ""

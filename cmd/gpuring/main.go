@@ -1,12 +1,13 @@
-// Command gpuring says what runs on this machine, checks plan text, and compares
-// ways of waiting for a GPU.
+// Command gpuring runs a CUDA program so that it sleeps while it waits for the GPU.
+// It also says what runs on this machine, checks plan text, and compares ways of waiting.
 //
+//	gpuring run [flags] -- PROGRAM [ARGS...]
 //	gpuring doctor [-json] [-backend NAME] [-strict]
 //	gpuring plan TEXT
 //	gpuring bench [flags]
 //
 // It exits with 2 for a bad command line, 130 when interrupted, and 1 for any
-// other failure.
+// other failure. Once run has started a program, the status is that program's.
 package main
 
 import (
@@ -20,11 +21,13 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/bench"
 	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/internal/launch"
 	"github.com/gpuring/gpuring/internal/typed"
 	"github.com/gpuring/gpuring/plan"
 )
 
 const usage = `Usage:
+  gpuring run [flags] -- PROGRAM [ARGS...]           run a CUDA program on less CPU
   gpuring doctor [-json] [-backend NAME] [-strict]   what runs here, and why
   gpuring plan TEXT                                  the full form of a plan
   gpuring bench [flags]                              compare ways of waiting
@@ -48,6 +51,8 @@ func run(args []string, stdout, stderr io.Writer) (status int) {
 	}
 	var err error
 	switch typed.Word(args[0]) {
+	case "run":
+		status, err = launch.Main(args[1:], stdout, stderr)
 	case "doctor":
 		err = doctor(args[1:], stdout)
 	case "plan":
@@ -57,13 +62,15 @@ func run(args []string, stdout, stderr io.Writer) (status int) {
 	case "help", "h":
 		_, err = io.WriteString(stdout, usage)
 	default:
-		err = errs.New(gpuring.ErrInvalid, "there is no command %q: use doctor, plan or bench", args[0])
+		err = errs.New(gpuring.ErrInvalid, "there is no command %q: use run, doctor, plan or bench", args[0])
 	}
 	if err == nil || errors.Is(err, flag.ErrHelp) {
-		return 0
+		return status
 	}
 	_, _ = fmt.Fprintln(stderr, err)
 	switch code := gpuring.CodeOf(err); {
+	case status != 0:
+		return status
 	case errors.Is(err, gpuring.ErrCancelled):
 		return 130
 	case code == gpuring.ErrInvalid || code == gpuring.ErrPlan:

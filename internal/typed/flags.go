@@ -3,9 +3,7 @@ package typed
 import (
 	"flag"
 	"regexp"
-	"strings"
 	"time"
-	"unicode"
 )
 
 // ParseFlags is f.Parse, with numbers and durations read as people type them:
@@ -40,8 +38,5 @@ type number struct{ flag.Value }
 var leadingZeros = regexp.MustCompile(`^([+-]?)0[0_]*(\d)`)
 
 func (n number) Set(text string) error {
-	text = strings.TrimFunc(strings.Map(narrow, text), func(r rune) bool {
-		return unicode.In(r, unicode.White_Space, unicode.Quotation_Mark, unicode.Cf)
-	})
-	return n.Value.Set(leadingZeros.ReplaceAllString(text, "$1$2"))
+	return n.Value.Set(leadingZeros.ReplaceAllString(Plain(text), "$1$2"))
 }
