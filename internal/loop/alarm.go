@@ -120,7 +120,7 @@ func (a *Alarm) Sleep(now, until int64, next func() int64, sleep func(ns int64, 
 		woke := sys.Now()
 		if woke >= until {
 			if Lateness.Observe(ns, woke-until); cpu > 0 {
-				Lateness.ObserveCPU(ns, sys.ThreadCPU()-cpu)
+				Lateness.ObserveCPU(sys.ThreadCPU() - cpu)
 			}
 		}
 		a.Wakeups.Add(1)

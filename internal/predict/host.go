@@ -1,6 +1,7 @@
 package predict
 
 import (
+	"cmp"
 	"math/bits"
 	"sync/atomic"
 )
@@ -11,12 +12,17 @@ const (
 	shallow  = 180 * us // a sleep up to this is a nap, and avoids that
 	deepFrom = 700 * us // below this, naps in a row are cheaper than one deep sleep
 
+	// Naps stay late and dear for a while after a deep sleep, since the host no
+	// longer expects this core back soon.
+	coldNaps = 4
+
 	// What is presumed until it has been measured.
+	firstNapLate = 10 * us
 	firstNapCost = 5 * us
 	deepInNaps   = 3
 
 	lookCost  = 1 * us // a query, and deciding on the next
-	costEvery = 8      // one sleep in so many has its CPU time measured
+	costEvery = 7      // one sleep in so many has its CPU time measured; few waits have just so many
 )
 
 // Nap returns how much of a sleep to take in one go.
@@ -27,17 +33,38 @@ func Nap(sleep int64) int64 {
 	return sleep / ((sleep + shallow - 1) / shallow)
 }
 
+// The kinds of sleep.
+const (
+	warmNap = iota
+	coldNap
+	deepSleep
+)
+
 // Lateness learns how late this host's sleeps end, and how much CPU they take.
-// Both depend on their length. The zero value is ready, a nil one stands for
-// exact timers, and any goroutine may use it.
+// The zero value is ready, a nil one stands for exact timers, and any goroutine
+// may use it.
 type Lateness struct {
-	// Each is 0 until there is a reading.
-	bound [14]atomic.Int64 // by the bit length of the sleep in microseconds
-	cpu   [2]atomic.Int64  // of a nap, and of a deep sleep
+	cold atomic.Int32 // naps until the core is warm again
+	last atomic.Int32 // the kind of the last sleep
+
+	// By kind, and 0 until there is a reading.
+	bound [deepSleep + 4]atomic.Int64 // deep ones up to 1, 2 and 4 ms, and longer
+	cpu   [deepSleep + 1]atomic.Int64
+}
+
+// kind returns the kind that such a sleep would be now.
+func (l *Lateness) kind(sleep int64) int {
+	switch {
+	case sleep > shallow:
+		return deepSleep
+	case l != nil && l.cold.Load() > 0:
+		return coldNap
+	}
+	return warmNap
 }
 
 func (l *Lateness) class(sleep int64) *atomic.Int64 {
-	return &l.bound[min(bits.Len64(uint64(max(sleep, 16*us)/us)), len(l.bound)-1)]
+	return &l.bound[l.kind(sleep)+min(bits.Len64(uint64(max(sleep, 0)/ms)), 3)]
 }
 
 // Of returns a lateness that about 15 in 16 sleeps of that length stay within.
@@ -48,7 +75,10 @@ func (l *Lateness) Of(sleep int64) int64 {
 	if bound := l.class(sleep).Load(); bound != 0 {
 		return bound
 	}
-	return min(10*us+sleep/16, 150*us)
+	if sleep <= shallow {
+		return firstNapLate
+	}
+	return min(firstNapLate+sleep/16, 150*us)
 }
 
 // Observe takes the lateness of a sleep that ran its full length.
@@ -62,36 +92,52 @@ func (l *Lateness) Observe(sleep, late int64) {
 		bound -= bound / 128
 	}
 	l.class(sleep).Store(min(max(bound, us), 2*ms))
+
+	kind := l.kind(sleep)
+	if l.last.Store(int32(kind)); kind == deepSleep {
+		l.cold.Store(coldNaps)
+	} else if kind == coldNap {
+		l.cold.Add(-1)
+	}
 }
 
 // WantsCPU reports whether a thread should measure its nth sleep for ObserveCPU.
 func WantsCPU(n uint64) bool { return n%costEvery == 0 }
 
-// ObserveCPU takes the CPU time of a sleep, and moves towards the median.
-func (l *Lateness) ObserveCPU(sleep, cpu int64) {
-	deep, class := sleep > shallow, &l.cpu[0]
-	if deep {
-		class = &l.cpu[1]
-	}
-	median := l.cost(deep) - lookCost
+// ObserveCPU takes the CPU time of the sleep that was just observed, and moves
+// towards the median.
+func (l *Lateness) ObserveCPU(cpu int64) {
+	kind := int(l.last.Load())
+	median := l.cost(kind) - lookCost
 	median += min(max(cpu-median, -median/8), median/8)
-	class.Store(min(max(median, 2*us), 200*us))
+	l.cpu[kind].Store(min(max(median, 2*us), 200*us))
 }
 
-// cost returns the CPU time of a nap or a deep sleep, and the look after it.
-func (l *Lateness) cost(deep bool) int64 {
-	nap, long := firstNapCost, int64(0)
+// cost returns the CPU time of a sleep, and of the look after it.
+func (l *Lateness) cost(kind int) int64 {
+	nap := firstNapCost
 	if l != nil {
-		if measured := l.cpu[0].Load(); measured != 0 {
-			nap = measured
+		if measured := l.cpu[kind].Load(); measured != 0 {
+			return measured + lookCost
 		}
-		long = l.cpu[1].Load()
+		nap = cmp.Or(l.cpu[warmNap].Load(), nap)
 	}
-	switch {
-	case !deep:
-		return nap + lookCost
-	case long == 0:
-		return deepInNaps*nap + lookCost
+	if kind == deepSleep {
+		nap *= deepInNaps
 	}
-	return long + lookCost
+	return nap + lookCost
+}
+
+// forgive is for a wait that spins because naps are late or dear. Only naps can
+// show that they no longer are, so bad readings fade until one is tried again.
+func (l *Lateness) forgive() {
+	if l == nil {
+		return
+	}
+	if bound := l.class(shallow); bound.Load() > firstNapLate {
+		bound.Add(-bound.Load() / 128)
+	}
+	if cpu := &l.cpu[l.kind(shallow)]; cpu.Load() > firstNapCost {
+		cpu.Add(-cpu.Load() / 128)
+	}
 }

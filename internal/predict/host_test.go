@@ -156,7 +156,7 @@ func (h *host) sleep(ns int64) (cpu time.Duration) {
 	h.now += ns + overshoot
 	h.conditions.Lateness.Observe(ns, overshoot)
 	if predict.WantsCPU(h.sleeps) {
-		h.conditions.Lateness.ObserveCPU(ns, int64(cpu))
+		h.conditions.Lateness.ObserveCPU(int64(cpu))
 	}
 	h.sleeps++
 	h.record('s', ns, ns+overshoot, int64(cpu))

@@ -21,8 +21,8 @@ const (
 
 	usualLate = 50 * us // with no objective, a wait that is later is given a cause
 
-	// A wait that was too late is followed by so many cautious ones, whose sleeps
-	// are all short enough. So at most one in that many is late from a long sleep.
+	// A wait whose end was hidden by a long sleep is followed by so many cautious
+	// ones, whose sleeps are all short. So at most one in that many is late like that.
 	cautiousWaits = 400
 	plainCautious = 200
 	cautionFades  = 8 * ms // under plain auto, a wait counts once more for each of these
@@ -32,6 +32,10 @@ const (
 	thriftSpan = 16 * ms
 	thriftUnit = 256
 	mostThrift = 14 * thriftUnit
+
+	// It doubles for each wait that was too late, and comes back over thriftUnit
+	// waits. So it settles where about one in that many is.
+	mostHaste = 4 * thriftUnit
 
 	// Objectives are reviewed after so many waits, or sooner after so many misses.
 	reviewWaits  = 1000
@@ -47,19 +51,14 @@ func goalOf(band *plan.Band) goal {
 
 // objective is how a point is doing against its goal.
 type objective struct {
-	calm   int64 // waits since the start, up to cautiousWaits
 	owed   int64 // cautious waits
 	thrift int64 // halvings of the price, in thriftUnit
+	haste  int64 // and doublings
 
 	// Since the last review.
 	waits, misses  int64
 	spent, allowed int64
 	reached        int64 // tends to the 99th percentile of lateness
-}
-
-// cautious reports whether every sleep has to be short.
-func (o *objective) cautious(g goal) bool {
-	return o.owed > 0 || g.late > 0 && o.calm < cautiousWaits
 }
 
 // price returns how much CPU time is worth spending to be a nanosecond less late.
@@ -68,21 +67,21 @@ func (o *objective) price(g goal) int64 {
 	if g.late > plainLate {
 		price = price * plainLate / g.late
 	}
-	price -= price * (o.thrift % thriftUnit) / (2 * thriftUnit)
-	return max(price>>(o.thrift/thriftUnit), 1)
+	halvings := o.thrift - o.haste + mostHaste
+	price <<= mostHaste / thriftUnit
+	price -= price * (halvings % thriftUnit) / (2 * thriftUnit)
+	return max(price>>(halvings/thriftUnit), 1)
 }
 
 // settle takes a wait that was at most so late and took so much CPU time, out of
-// elapsed. With shocked, a long sleep of plain auto hid its end.
-func (o *objective) settle(g goal, late, cpu, elapsed int64, shocked bool) {
-	o.calm = min(o.calm+1, cautiousWaits)
+// elapsed. With hidden, its end fell into a sleep that was meant to be too long.
+func (o *objective) settle(g goal, late, cpu, elapsed int64, hidden bool) {
 	switch {
-	case g.late > 0 && late > g.late:
+	case g.late > 0 && hidden:
 		o.owed = cautiousWaits
-		o.misses++
 	case g.late > 0:
 		o.owed = max(o.owed-1, 0)
-	case shocked && g.cpu == 0:
+	case g.cpu == 0 && hidden:
 		o.owed = plainCautious
 	default:
 		o.owed = max(o.owed-1-elapsed/cautionFades, 0)
@@ -91,6 +90,10 @@ func (o *objective) settle(g goal, late, cpu, elapsed int64, shocked bool) {
 		return
 	}
 	o.waits++
+	if o.haste = max(o.haste-1, 0); g.late > 0 && late > g.late {
+		o.misses++
+		o.haste += thriftUnit + max(o.thrift-o.haste, 0)/2 // lateness wins
+	}
 	if o.reached = max(o.reached, g.late); late > o.reached {
 		o.reached += min(late-o.reached, o.reached/4)
 	} else {
@@ -103,6 +106,7 @@ func (o *objective) settle(g goal, late, cpu, elapsed int64, shocked bool) {
 		o.thrift = min(max(o.thrift+min(over, 2*thriftUnit), 0), mostThrift)
 		o.spent, o.allowed = o.spent+cpu, o.allowed+allowed
 	}
+	o.haste = min(o.haste, o.thrift+mostHaste)
 }
 
 // Unmet is what was reached of the objectives that are out of reach. A field is 0

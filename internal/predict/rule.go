@@ -13,13 +13,17 @@ const (
 	longestBlind = 850 * us  // where none is: such a wait is under a millisecond late
 	backstop     = 80 * ms   // a fault skips the bell, and must still be noticed within 100 ms
 
+	blindShare = 40 // unless its wake-ups would take more than one part in so many of a core
+
 	mostOvershoot = 200 * us // on a host that is later than this, spinning for longer is no cure
 	mostHostWork  = 1 * ms   // caches are warm again after so much work
 	coldSlowdown  = 8        // until then it takes one part in so many longer
 
+	napsFrom = 16 // at a price that much below the plain one, CPU time is all that counts
+
 	// The price is divided by these where a late look costs less.
 	fedDiscount  = 32 // the GPU has more to do
-	manyDiscount = 4  // the grid makes looks late anyway
+	manyDiscount = 4  // the grid makes looks late anyway, or cores are scarce
 
 	// A shorter step has its price raised in proportion, since there a single late
 	// timer shows in the speed.
@@ -110,7 +114,7 @@ func (w *Wait) auto(now int64, c Conditions) Step {
 	switch {
 	case c.Fed:
 		price = max(price/fedDiscount, 1)
-	case shared:
+	case shared || !c.MaySpin && w.goal.late == 0:
 		price = max(price/manyDiscount, 1)
 	default:
 		price = price * shortStep / min(max(w.size, age, shortStep/mostRaise), shortStep)
@@ -119,19 +123,23 @@ func (w *Wait) auto(now int64, c Conditions) Step {
 
 	most := max(longest, age/32)
 	if o.blind {
-		most = max(longestBlind, age/4096)
+		most = max(longestBlind, host.cost(deepSleep)*blindShare, age/4096)
 	}
 	most = max(min(most, 10*ms), w.goal.late/2)
-	if w.goal.cpu > 0 {
-		most = max(most, 2*host.cost(true)*million/w.goal.cpu)
+	if w.goal.cpu > 0 { // it may cost half of the speed, and no more
+		most = min(max(most, 2*host.cost(deepSleep)*million/w.goal.cpu), max(w.size, age, 4*firstNapLate))
 	}
 	most = min(most, backstop)
 	limit := backstop
-	if w.cautious && w.goal.late > 0 {
-		limit = min(limit, w.goal.late-w.goal.late/8)
-		if limit > deepFrom {
-			limit -= mostOvershoot
+	if w.goal.late > 0 {
+		// The objective holds from the earliest end that is foretold, or with
+		// caution, throughout.
+		limit = w.goal.late - w.goal.late/8
+		limit -= min(host.Of(limit)/2, mostOvershoot)
+		if !w.cautious {
+			limit += max(w.forecast.earliest()-now, 0)
 		}
+		limit = min(limit, backstop)
 	} else if w.cautious && w.alone {
 		limit = min(limit, tolerated(age))
 	}
@@ -168,64 +176,66 @@ func (w *Wait) auto(now int64, c Conditions) Step {
 // the thread's wake-ups, of which there is about one for each tick of the grid.
 func wakeCost(sleep int64, c Conditions) int64 {
 	if c.Streams <= fewStreams {
-		return c.Lateness.cost(sleep > shallow)
+		return c.Lateness.cost(c.Lateness.kind(sleep))
 	}
-	nap := c.Lateness.cost(false)
+	nap := c.Lateness.cost(warmNap)
 	return min(nap, lookCost+nap*sleep/(manyGrid*int64(c.Streams)))
 }
 
 // tolerated returns how late plain auto may often be, in a wait of that age.
 func tolerated(age int64) int64 { return max(plainLate, age/128) }
 
-// sleep returns the next sleep, of about most at the longest, or 0 to spin.
+// sleep returns the next sleep, of most at the longest, or 0 to spin.
 func (w *Wait) sleep(o *outlook, c Conditions, most, price int64) int64 {
-	host, shared := c.Lateness, c.Streams > fewStreams
-	// The higher the price, the rarer the overshoot that is allowed for.
-	wary := int64(1 + bits.Len64(uint64(max(price/plainPrice, 1))))
-	overshoot := func(sleep int64) int64 { return min(host.Of(sleep)*wary/2, mostOvershoot) }
-	napCost := host.cost(false)
+	host := c.Lateness
+	napCost := host.cost(host.kind(shallow))
 	allowed := napCost * priceUnit / price
-	if shared { // the thread is awake for the others, so it is never cold
-		reach := o.reach(most, allowed)
-		return max(reach-overshoot(min(reach, shallow))/2, leastNap)
+	// The higher the price, the rarer the overshoot that is allowed for.
+	wary := int64(bits.Len64(uint64(max(price/plainPrice, 1))))
+	overshoot := min(host.Of(shallow)*wary, mostOvershoot)
+	if c.Streams > fewStreams { // the thread is awake for the others, so it is never cold
+		return max(o.reach(most+overshoot/2, allowed)-overshoot/2, leastNap)
 	}
 
-	full := min(shallow+overshoot(shallow), most)
+	full := min(shallow, most) + overshoot
 	reach := o.reach(full, allowed)
-	if reach == full && most > deepFrom {
-		if deep := w.deepSleep(o, host, most, price); deep > 0 {
+	if reach == full && most >= deepFrom {
+		if deep := w.deep(o, host, most, price); deep > 0 {
 			return deep
 		}
 	}
-
-	nap := min(reach-overshoot(min(reach, shallow)), shallow)
-	if nap >= 2*napCost || !c.MaySpin || c.Fed && most > 4*napCost {
-		return max(nap, leastNap)
+	nap := max(reach-overshoot, leastNap)
+	if nap >= 2*napCost || !c.MaySpin || c.Fed && most > 2*napCost {
+		return max(nap, min(2*napCost, most))
 	}
-	nap = max(nap, leastNap)
-	took := nap + overshoot(nap)
-	if _, late := o.late(o.now + took); took <= most && napCost+late/o.left*price/priceUnit < took {
+	// So short a nap has to pay for itself.
+	if _, late := o.late(o.now + nap + overshoot); nap <= most && napCost+late/o.left*price/priceUnit < nap+overshoot/2 {
 		return nap
+	}
+	if w.report.Queries == 1 && reach > 4*firstNapLate {
+		host.forgive()
 	}
 	return 0
 }
 
-// deepSleep returns a sleep that is better than naps for the same time, or 0.
-func (w *Wait) deepSleep(o *outlook, host *Lateness, most, price int64) int64 {
-	napCost := host.cost(false)
-	cost := max(host.cost(true), napCost)
-	allowed := cost * priceUnit / price
-	margin := 2 * min(host.Of(most), mostOvershoot)
-	sleep := min(o.reach(most+margin, allowed)-margin, most)
+// deep returns a sleep that is better than naps for the same time, or 0.
+func (w *Wait) deep(o *outlook, host *Lateness, most, price int64) int64 {
+	napCost := host.cost(warmNap)
+	cost := max(host.cost(deepSleep), napCost)
+	margin := 2 * min(host.Of(most), mostOvershoot) // for the naps that land on the end
+	if o.blind {
+		margin = 0
+	}
+	sleep := o.reach(most+margin, cost*priceUnit/price) - margin
 	if sleep < deepFrom {
 		return 0
 	}
 	if !w.cold {
 		// The work after a wait is slower for a deep sleep in it, however many. How
 		// much more the wake-up itself costs tells how cold this host gets.
-		slower := cost - napCost + w.hostWork/coldSlowdown*(cost-napCost)/cost
+		slower := (cost-napCost)/2 + w.hostWork/coldSlowdown*(cost-napCost)/cost
 		left := o.remaining()
-		if saved := left/shallow*napCost - (left/sleep+1)*cost; saved <= slower*price/priceUnit {
+		if saved := left/shallow*napCost - (left/sleep+2)*cost; saved <= slower*price/priceUnit && price > plainPrice/napsFrom {
 			return 0
 		}
 	}
@@ -246,7 +256,7 @@ func (w *Wait) byBell(o *outlook, host *Lateness, price int64) (Step, bool) {
 	if from, to := w.Expected(); old && from < to && to-from > longWait { // too vague to aim at
 		foretold.spans = nil
 	}
-	far := foretold.reach(backstop+longestBlind, host.cost(true)*priceUnit/price) - longestBlind
+	far := foretold.reach(backstop+longestBlind, host.cost(deepSleep)*priceUnit/price) - longestBlind
 	switch {
 	case far < longest || !armed && far < longWait || !old && far == backstop && o.blind:
 		return Step{}, false

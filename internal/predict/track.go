@@ -206,6 +206,16 @@ type forecast struct {
 	spans    [2*maxModes + 1]span
 }
 
+// earliest returns the earliest end that is foretold, or 0.
+func (f *forecast) earliest() (at int64) {
+	for i, s := range f.spans[:f.count] {
+		if i == 0 || s.from < at {
+			at = s.from
+		}
+	}
+	return at
+}
+
 // foretell fills f, and reports whether any mode may still end after now.
 func (t *track) foretell(f *forecast, origin, now, size int64) (ahead bool) {
 	var odds [maxModes]int64

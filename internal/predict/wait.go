@@ -17,6 +17,10 @@ type Conditions struct {
 	Streams  int  // watched by the same thread
 	Fed      bool // more work is queued behind the awaited work
 	MaySpin  bool // there is a core to spare
+
+	// Turnover is the mean time between the wake-ups of other threads that the
+	// runtime makes on behalf of this one, or 0.
+	Turnover int64
 }
 
 // Step is what to do until the next call of Wake.
@@ -111,7 +115,7 @@ func (w *Wait) beginAuto(now int64, work Work, e *Estimate) {
 	e.foretell(&w.forecast, l, now)
 
 	w.goal = goalOf(w.band)
-	w.price, w.cautious = e.objective.price(w.goal), e.objective.cautious(w.goal)
+	w.price, w.cautious = e.objective.price(w.goal), e.objective.owed > 0 || w.goal.late > 0 && e.waits < settledAfter
 	w.scale, w.returned = max(e.scale, firstScale), min(cmp.Or(work.Returned, now), now)
 	if work.Rested > 0 {
 		w.hostWork = min(max(l.start-work.Rested, 0), mostHostWork)
@@ -153,6 +157,9 @@ func (w *Wait) Armed(ok bool) { w.report.Armed, w.means.Bell = ok, ok }
 func (w *Wait) Pending(now int64, c Conditions) Step {
 	if w.pended && w.due <= w.lookedAt {
 		w.cpu += min(now-w.lookedAt, leastNap) / int64(w.streams) // any more was spent on something else
+	}
+	if c.Turnover > 0 && w.pended {
+		w.cpu += min(now-w.lookedAt, 3*c.Turnover) * c.Lateness.cost(deepSleep) / c.Turnover / int64(w.streams)
 	}
 	if w.lookedAt = now; w.queried {
 		w.seenAt, w.pended = now, true
@@ -281,7 +288,8 @@ func (w *Wait) doneAuto(now int64, e *Estimate) int64 {
 	}
 	e.learn()
 	e.lesson = *l
-	shocked := w.alone && e.waits >= settledAfter && min(w.due, now)-l.pending > tolerated(now-w.start)
-	e.objective.settle(w.goal, late, w.cpu*int64(w.streams), now-w.returned, shocked)
+	slept := min(w.due, now) - l.pending
+	hidden := slept > cmp.Or(w.goal.late, tolerated(now-w.start)) && (w.goal.late > 0 || w.alone && e.waits >= settledAfter)
+	e.objective.settle(w.goal, late, w.cpu*int64(w.streams), now-w.returned, hidden)
 	return l.end
 }

@@ -34,10 +34,12 @@
 // host.go
 #define SHALLOW (180 * US)
 #define DEEP_FROM (700 * US)
+#define COLD_NAPS 4
+#define FIRST_NAP_LATE (10 * US)
 #define FIRST_NAP_COST (5 * US)
 #define DEEP_IN_NAPS 3
 #define LOOK_COST US
-#define COST_EVERY 8
+#define COST_EVERY 7
 
 // objective.go
 #define PRICE_UNIT 4096
@@ -51,6 +53,7 @@
 #define THRIFT_SPAN (16 * MS)
 #define THRIFT_UNIT 256
 #define MOST_THRIFT (14 * THRIFT_UNIT)
+#define MOST_HASTE (4 * THRIFT_UNIT)
 #define REVIEW_WAITS 1000
 #define REVIEW_MISSES 20
 
@@ -59,10 +62,13 @@
 #define LONGEST (2600 * US)
 #define LONGEST_BLIND (850 * US)
 #define BACKSTOP (80 * MS)
+#define BLIND_SHARE 40
 #define MOST_OVERSHOOT (200 * US)
 #define MOST_HOST_WORK MS
 #define COLD_SLOWDOWN 8
+#define NAPS_FROM 16
 #define FED_DISCOUNT 32
+#define MANY_DISCOUNT 4
 #define SHORT_STEP (600 * US)
 #define MOST_RAISE 16
 
@@ -212,17 +218,31 @@ void rule_point_inherit(struct rule_point *point, const struct rule_point *previ
 
 // What sleeping costs on this host.
 
-static int sleep_class(int64_t sleep) { return (int)min(bit_length(max(sleep, 16 * US) / US), RULE_SLEEP_CLASSES - 1); }
+enum { WARM_NAP, COLD_NAP, DEEP_SLEEP };
 
-static int64_t overshoot_of(const struct rule_waiter *h, int64_t sleep) {
-    int64_t bound = h->overshoot[sleep_class(sleep)];
-    return bound ? bound : min(10 * US + sleep / 16, 150 * US);
+static int kind_of(const struct rule_waiter *h, int64_t sleep) {
+    return sleep > SHALLOW ? DEEP_SLEEP : h->cold > 0 ? COLD_NAP : WARM_NAP;
 }
 
-static int64_t cost_of(const struct rule_waiter *h, bool deep) {
-    int64_t nap = h->cost[0] ? h->cost[0] : FIRST_NAP_COST;
-    if (!deep) return nap + LOOK_COST;
-    return (h->cost[1] ? h->cost[1] : DEEP_IN_NAPS * nap) + LOOK_COST;
+static int class_of(const struct rule_waiter *h, int64_t sleep) {
+    return kind_of(h, sleep) + (int)min(bit_length(max(sleep, 0) / MS), 3);
+}
+
+static int64_t overshoot_of(const struct rule_waiter *h, int64_t sleep) {
+    int64_t bound = h->overshoot[class_of(h, sleep)];
+    return bound ? bound : sleep <= SHALLOW ? FIRST_NAP_LATE : min(FIRST_NAP_LATE + sleep / 16, 150 * US);
+}
+
+static int64_t cost_of(const struct rule_waiter *h, int kind) {
+    if (h->cost[kind]) return h->cost[kind] + LOOK_COST;
+    int64_t nap = h->cost[WARM_NAP] ? h->cost[WARM_NAP] : FIRST_NAP_COST;
+    return (kind == DEEP_SLEEP ? DEEP_IN_NAPS * nap : nap) + LOOK_COST;
+}
+
+static void forgive(struct rule_waiter *h) {
+    int kind = kind_of(h, SHALLOW);
+    if (h->overshoot[kind] > FIRST_NAP_LATE) h->overshoot[kind] -= h->overshoot[kind] / 128;
+    if (h->cost[kind] > FIRST_NAP_COST) h->cost[kind] -= h->cost[kind] / 128;
 }
 
 bool rule_wants_cpu(const struct rule_waiter *waiter) { return waiter->sleeps % COST_EVERY == 0; }
@@ -232,11 +252,13 @@ void rule_slept(struct rule_waiter *waiter, int64_t asked, int64_t took, int64_t
     if (took < asked) return; // a signal cut it short
     int64_t bound = overshoot_of(waiter, asked);
     bound += took - asked > bound ? bound / 8 : -(bound / 128);
-    waiter->overshoot[sleep_class(asked)] = clamp(bound, US, 2 * MS);
+    waiter->overshoot[class_of(waiter, asked)] = clamp(bound, US, 2 * MS);
+    int kind = kind_of(waiter, asked);
+    waiter->cold = kind == DEEP_SLEEP ? COLD_NAPS : max(waiter->cold - 1, 0);
     if (cpu < 0) return;
-    int64_t median = cost_of(waiter, asked > SHALLOW) - LOOK_COST;
+    int64_t median = cost_of(waiter, kind) - LOOK_COST;
     median += clamp(cpu - median, -median / 8, median / 8);
-    waiter->cost[asked > SHALLOW] = clamp(median, 2 * US, 200 * US);
+    waiter->cost[kind] = clamp(median, 2 * US, 200 * US);
 }
 
 // When to look.
@@ -293,63 +315,75 @@ static int64_t remaining(const struct outlook *o) {
 
 static int64_t deep_sleep(struct rule_wait *w, const struct outlook *o, const struct rule_waiter *host, int64_t most,
                           int64_t price) {
-    int64_t nap_cost = cost_of(host, false), cost = max(cost_of(host, true), nap_cost);
-    int64_t margin = 2 * min(overshoot_of(host, most), MOST_OVERSHOOT);
-    int64_t sleep = min(reach_of(o, most + margin, cost * PRICE_UNIT / price) - margin, most);
+    int64_t nap_cost = cost_of(host, WARM_NAP), cost = max(cost_of(host, DEEP_SLEEP), nap_cost);
+    int64_t margin = o->blind ? 0 : 2 * min(overshoot_of(host, most), MOST_OVERSHOOT);
+    int64_t sleep = reach_of(o, most + margin, cost * PRICE_UNIT / price) - margin;
     if (sleep < DEEP_FROM) return 0;
     if (!w->cold) {
-        int64_t slower = cost - nap_cost + w->host_work / COLD_SLOWDOWN * (cost - nap_cost) / cost;
-        int64_t left = remaining(o), saved = left / SHALLOW * nap_cost - (left / sleep + 1) * cost;
-        if (saved <= slower * price / PRICE_UNIT) return 0;
+        int64_t slower = (cost - nap_cost) / 2 + w->host_work / COLD_SLOWDOWN * (cost - nap_cost) / cost;
+        int64_t left = remaining(o), saved = left / SHALLOW * nap_cost - (left / sleep + 2) * cost;
+        if (saved <= slower * price / PRICE_UNIT && price > PLAIN_PRICE / NAPS_FROM) return 0;
     }
     w->cold = true;
     return sleep;
 }
 
-static int64_t wary_overshoot(const struct rule_waiter *host, int64_t sleep, int64_t price) {
-    int64_t wary = 1 + bit_length(max(price / PLAIN_PRICE, 1));
-    return min(overshoot_of(host, sleep) * wary / 2, MOST_OVERSHOOT);
-}
-
-static int64_t next_sleep(struct rule_wait *w, const struct outlook *o, const struct rule_waiter *host, unsigned flags,
+static int64_t next_sleep(struct rule_wait *w, const struct outlook *o, struct rule_waiter *host, unsigned flags,
                           int64_t most, int64_t price) {
-    int64_t nap_cost = cost_of(host, false), full = min(SHALLOW + wary_overshoot(host, SHALLOW, price), most);
-    int64_t reach = reach_of(o, full, nap_cost * PRICE_UNIT / price);
-    if (reach == full && most > DEEP_FROM) {
+    int64_t nap_cost = cost_of(host, kind_of(host, SHALLOW)), wary = bit_length(max(price / PLAIN_PRICE, 1));
+    int64_t overshoot = min(overshoot_of(host, SHALLOW) * wary, MOST_OVERSHOOT);
+    int64_t full = min(SHALLOW, most) + overshoot, reach = reach_of(o, full, nap_cost * PRICE_UNIT / price);
+    if (reach == full && most >= DEEP_FROM) {
         int64_t deep = deep_sleep(w, o, host, most, price);
         if (deep > 0) return deep;
     }
-    int64_t nap = min(reach - wary_overshoot(host, min(reach, SHALLOW), price), SHALLOW);
-    if (nap >= 2 * nap_cost || (flags & RULE_NO_SPIN) || ((flags & RULE_FED) && most > 4 * nap_cost))
-        return max(nap, LEAST_NAP);
-    nap = max(nap, LEAST_NAP);
-    int64_t p, took = nap + wary_overshoot(host, nap, price), late = late_by(o, o->now + took, &p);
-    return took <= most && nap_cost + late / o->left * price / PRICE_UNIT < took ? nap : 0;
+    int64_t nap = max(reach - overshoot, LEAST_NAP);
+    if (nap >= 2 * nap_cost || (flags & RULE_NO_SPIN) || ((flags & RULE_FED) && most > 2 * nap_cost))
+        return max(nap, min(2 * nap_cost, most));
+    int64_t p, late = late_by(o, o->now + nap + overshoot, &p);
+    if (nap <= most && nap_cost + late / o->left * price / PRICE_UNIT < nap + overshoot / 2) return nap;
+    if (w->looks == 1 && reach > 4 * FIRST_NAP_LATE) forgive(host);
+    return 0;
+}
+
+static int64_t earliest(const struct rule_wait *w) {
+    int64_t at = w->count ? w->spans[0].from : 0;
+    for (int i = 1; i < w->count; i++) at = min(at, w->spans[i].from);
+    return at;
 }
 
 static int64_t tolerated(int64_t age) { return max(PLAIN_LATE, age / 128); }
 
-int64_t rule_pending(struct rule_wait *w, const struct rule_waiter *waiter, int64_t now, unsigned flags) {
-    if (w->due <= w->seen) w->cpu += min(now - w->seen, LEAST_NAP);
+int64_t rule_pending(struct rule_wait *w, struct rule_waiter *waiter, int64_t now, unsigned flags) {
+    if (w->looks++ > 0 && w->due <= w->seen) w->cpu += min(now - w->seen, LEAST_NAP);
     int64_t age = now - w->origins[0], price = w->price;
     w->alone = !(flags & RULE_FED);
-    price = w->alone ? price * SHORT_STEP / clamp(max(w->size, age), SHORT_STEP / MOST_RAISE, SHORT_STEP)
-                     : max(price / FED_DISCOUNT, 1);
+    if (flags & RULE_FED) {
+        price = max(price / FED_DISCOUNT, 1);
+    } else if ((flags & RULE_NO_SPIN) && !waiter->late_ns) {
+        price = max(price / MANY_DISCOUNT, 1);
+    } else {
+        price = price * SHORT_STEP / clamp(max(w->size, age), SHORT_STEP / MOST_RAISE, SHORT_STEP);
+    }
     struct outlook o = outlook_at(w, now);
 
-    int64_t most = o.blind ? max(LONGEST_BLIND, age / 4096) : max(LONGEST, age / 32);
+    int64_t deep_cost = cost_of(waiter, DEEP_SLEEP);
+    int64_t most = o.blind ? max(max(LONGEST_BLIND, deep_cost * BLIND_SHARE), age / 4096) : max(LONGEST, age / 32);
     most = max(min(most, 10 * MS), waiter->late_ns / 2);
-    if (waiter->cpu_ppm > 0) most = max(most, 2 * cost_of(waiter, true) * MILLION / waiter->cpu_ppm);
+    if (waiter->cpu_ppm > 0)
+        most = min(max(most, 2 * deep_cost * MILLION / waiter->cpu_ppm), max(max(w->size, age), 4 * FIRST_NAP_LATE));
     int64_t limit = BACKSTOP;
-    if (w->cautious && waiter->late_ns > 0) {
-        limit = min(limit, waiter->late_ns - waiter->late_ns / 8);
-        if (limit > DEEP_FROM) limit -= MOST_OVERSHOOT;
+    if (waiter->late_ns > 0) {
+        limit = waiter->late_ns - waiter->late_ns / 8;
+        limit -= min(overshoot_of(waiter, limit) / 2, MOST_OVERSHOOT);
+        if (!w->cautious) limit += max(earliest(w) - now, 0);
+        limit = min(limit, BACKSTOP);
     } else if (w->cautious && w->alone) {
         limit = min(limit, tolerated(age));
     }
 
     int64_t sleep = next_sleep(w, &o, waiter, flags, min(most, limit), price);
-    if (sleep > 0) w->cpu += cost_of(waiter, sleep > SHALLOW);
+    if (sleep > 0) w->cpu += cost_of(waiter, kind_of(waiter, sleep));
     w->seen = now;
     w->due = now + sleep;
     return sleep;
@@ -366,8 +400,10 @@ void rule_waiter_init(struct rule_waiter *waiter, int64_t late_ns, int64_t cpu_p
 static int64_t price_of(const struct rule_waiter *o) {
     int64_t price = PLAIN_PRICE;
     if (o->late_ns > PLAIN_LATE) price = price * PLAIN_LATE / o->late_ns;
-    price -= price * (o->thrift % THRIFT_UNIT) / (2 * THRIFT_UNIT);
-    return max(price >> (o->thrift / THRIFT_UNIT), 1);
+    int64_t halvings = o->thrift - o->haste + MOST_HASTE;
+    price <<= MOST_HASTE / THRIFT_UNIT;
+    price -= price * (halvings % THRIFT_UNIT) / (2 * THRIFT_UNIT);
+    return max(price >> (halvings / THRIFT_UNIT), 1);
 }
 
 void rule_begin(struct rule_wait *w, const struct rule_waiter *waiter, struct rule_point *point, int64_t now,
@@ -385,12 +421,12 @@ void rule_begin(struct rule_wait *w, const struct rule_waiter *waiter, struct ru
             foretell(w, &point->tracks[!best], w->origins[!best], now);
     }
     w->price = price_of(waiter);
-    w->cautious = waiter->owed > 0 || (waiter->late_ns > 0 && waiter->calm < CAUTIOUS_WAITS);
+    w->cautious = waiter->owed > 0 || (waiter->late_ns > 0 && point->waits < SETTLED_AFTER);
     w->scale = max(point->scale, FIRST_SCALE);
     w->host_work = waiter->returned ? clamp(start - waiter->returned, 0, MOST_HOST_WORK) : 0;
     w->size = point->waits ? point->scale : SHORT_STEP;
     if (w->count) w->size = max(w->size, w->spans[w->likely].from - now);
-    w->cpu = 0;
+    w->cpu = w->looks = 0;
     w->cold = w->alone = false;
 }
 
@@ -408,20 +444,21 @@ static int64_t likely_end(const struct rule_wait *w, int64_t now) {
     return lo + sum / p * 64;
 }
 
-static void settle(struct rule_waiter *o, int64_t late, int64_t cpu, int64_t elapsed, bool shocked) {
-    o->calm = min(o->calm + 1, CAUTIOUS_WAITS);
-    if (o->late_ns > 0 && late > o->late_ns) {
-        o->owed = CAUTIOUS_WAITS;
-        o->misses++;
-    } else if (o->late_ns > 0) {
-        o->owed = max(o->owed - 1, 0);
-    } else if (shocked && !o->cpu_ppm) {
+static void settle(struct rule_waiter *o, int64_t late, int64_t cpu, int64_t elapsed, bool hidden) {
+    if (o->late_ns > 0) {
+        o->owed = hidden ? CAUTIOUS_WAITS : max(o->owed - 1, 0);
+    } else if (hidden && !o->cpu_ppm) {
         o->owed = PLAIN_CAUTIOUS;
     } else {
         o->owed = max(o->owed - 1 - elapsed / CAUTION_FADES, 0);
     }
     if (!o->late_ns && !o->cpu_ppm) return;
     o->waits++;
+    o->haste = max(o->haste - 1, 0);
+    if (o->late_ns > 0 && late > o->late_ns) {
+        o->misses++;
+        o->haste += THRIFT_UNIT + max(o->thrift - o->haste, 0) / 2;
+    }
     o->reached = max(o->reached, o->late_ns);
     o->reached += late > o->reached ? min(late - o->reached, o->reached / 4) : -(o->reached / 444);
     if (o->cpu_ppm > 0) {
@@ -431,6 +468,7 @@ static void settle(struct rule_waiter *o, int64_t late, int64_t cpu, int64_t ela
         o->spent += cpu;
         o->allowed += allowed;
     }
+    o->haste = min(o->haste, o->thrift + MOST_HASTE);
 }
 
 struct rule_result rule_done(struct rule_wait *w, struct rule_waiter *waiter, struct rule_point *point, int64_t now) {
@@ -440,8 +478,10 @@ struct rule_result rule_done(struct rule_wait *w, struct rule_waiter *waiter, st
     struct rule_result r = {.late = now - w->seen, .cpu = w->cpu};
     if (r.late > (waiter->late_ns ? waiter->late_ns : USUAL_LATE))
         r.cause = now - w->due > r.late / 2 ? RULE_LATE_WAKE : RULE_SURPRISE;
-    bool hidden = min(w->due, now) - w->seen > tolerated(now - w->origins[0]);
-    settle(waiter, r.late, w->cpu, now - w->returned, w->alone && point->waits >= SETTLED_AFTER && hidden);
+    int64_t slept = min(w->due, now) - w->seen;
+    bool hidden = waiter->late_ns ? slept > waiter->late_ns
+                                  : slept > tolerated(now - w->origins[0]) && w->alone && point->waits >= SETTLED_AFTER;
+    settle(waiter, r.late, w->cpu, now - w->returned, hidden);
     waiter->returned = now;
     return r;
 }

@@ -26,7 +26,7 @@ enum {
     RULE_MODES = 16,
     RULE_ORIGINS = 2,
     RULE_SPANS = 2 * RULE_MODES + 1,
-    RULE_SLEEP_CLASSES = 14,
+    RULE_SLEEP_CLASSES = 6,
 };
 
 struct rule_mode {
@@ -56,9 +56,9 @@ struct rule_point {
 // them, and what sleeping costs on this host.
 struct rule_waiter {
     int64_t late_ns, cpu_ppm;
-    int64_t calm, owed, thrift, returned;
+    int64_t owed, thrift, haste, returned;
     int64_t waits, misses, reached, spent, allowed;
-    int64_t overshoot[RULE_SLEEP_CLASSES], cost[2], sleeps;
+    int64_t overshoot[RULE_SLEEP_CLASSES], cost[3], cold, sleeps;
 };
 
 struct rule_span {
@@ -68,7 +68,7 @@ struct rule_span {
 // One wait. It needs no initialising, and holds no pointer.
 struct rule_wait {
     int64_t origins[RULE_ORIGINS];
-    int64_t returned, seen, due, scale, size, surprise, price, host_work, cpu;
+    int64_t returned, seen, due, scale, size, surprise, price, host_work, cpu, looks;
     bool cold, cautious, alone;
     int count, likely;
     struct rule_span spans[RULE_SPANS];
@@ -116,7 +116,7 @@ void rule_begin(struct rule_wait *wait, const struct rule_waiter *waiter, struct
 // Takes a look that found the work pending, and returns how long to sleep before
 // the next: at most 80 ms, and 0 to look again at once. Sleep with 1 ns of timer
 // slack. Looking sooner is allowed.
-int64_t rule_pending(struct rule_wait *wait, const struct rule_waiter *waiter, int64_t now, unsigned flags);
+int64_t rule_pending(struct rule_wait *wait, struct rule_waiter *waiter, int64_t now, unsigned flags);
 
 // Reports whether rule_slept would like the CPU time of the next sleep. It says
 // so for a few sleeps only, since reading that clock is a system call.
