@@ -31,10 +31,11 @@ for series; do
 	(cd "$root" && find . | cpio --quiet -o -H newc) >"$kernels/initrd"
 
 	# QEMU 7.2 corrupts the flags in CMPXCHG16B, which crashes the kernel, so the guest has none.
+	# With two processors, each wake-up in the guest would wait for a busy host to run the other.
 	log=$kernels/$series.log
-	timeout 20m qemu-system-x86_64 -accel tcg -cpu Nehalem,-cx16 -smp 2 -m 2G -nodefaults -display none -no-reboot -serial stdio \
+	timeout 20m qemu-system-x86_64 -accel tcg -cpu Nehalem,-cx16 -smp 1 -m 2G -nodefaults -display none -no-reboot -serial stdio \
 		-kernel "$kernels/vmlinuz-$series" -initrd "$kernels/initrd" \
-		-append 'console=ttyS0 quiet oops=panic panic=-1 mitigations=off' </dev/null | tee "$log" || true
+		-append 'console=ttyS0 quiet oops=panic panic=-1 mitigations=off GOMAXPROCS=2' </dev/null | tee "$log" || true
 	grep -q '^verdict: pass' "$log" || failed+=("$series")
 done
 if ((${#failed[@]})); then
