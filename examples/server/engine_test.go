@@ -18,6 +18,8 @@ import (
 	"github.com/gpuring/gpuring/reactor"
 )
 
+const copyTime = 10 * time.Microsecond
+
 // virtual returns an engine whose time passes only by advance.
 func virtual(t *testing.T, o gpu.Options, flags string) (e *engine, advance func(time.Duration)) {
 	c, err := parseFlags(strings.Fields(flags), io.Discard)
@@ -27,6 +29,7 @@ func virtual(t *testing.T, o gpu.Options, flags string) (e *engine, advance func
 	t.Cleanup(func() { assert.NoError(t, r.Close(rig.Context(t))) })
 	dev, err := sim.OpenWith(r, 0, o)
 	require.NoError(t, err)
+	require.NoError(t, sim.DelayWrites(dev, copyTime)) // so that a missing dependency gives wrong tokens
 	e, err = newEngine(dev, c)
 	require.NoError(t, err)
 	return e, func(d time.Duration) { require.NoError(t, r.Advance(d)) }
@@ -49,7 +52,7 @@ func TestAWindowGathersOneBatchWhoseRowsChooseItsLengthAndBand(t *testing.T) {
 	short := submit(t.Context(), t, e, "c", 1)
 	assert.Zero(t, e.steps.Load())
 	advance(2 * time.Microsecond)
-	assert.EqualValues(t, 1, e.steps.Load())
+	assert.Positive(t, e.steps.Load())
 
 	advance(time.Second)
 	assert.EqualValues(t, 2, e.steps.Load())
@@ -64,7 +67,7 @@ func TestAWindowGathersOneBatchWhoseRowsChooseItsLengthAndBand(t *testing.T) {
 }
 
 func TestRequestsSpreadOverStreamsAndQueueInOrder(t *testing.T) {
-	e, advance := virtual(t, gpu.Options{}, "-streams 2 -rows 2 -queue 2 -window 0 -step-base 10ms -step-row 0")
+	e, advance := virtual(t, gpu.Options{}, "-streams 2 -rows 1 -queue 3 -window 0 -step-base 10ms -step-row 0")
 	gone, leave := context.WithCancel(t.Context())
 	var answers []<-chan uint32
 	for i := range 8 {
@@ -74,19 +77,60 @@ func TestRequestsSpreadOverStreamsAndQueueInOrder(t *testing.T) {
 		}
 		answers = append(answers, submit(ctx, t, e, "p", 1))
 	}
-	served := func() (tokens []int) {
-		for _, a := range answers {
-			tokens = append(tokens, len(a))
-		}
-		return tokens
-	}
 	advance(5 * time.Millisecond)
 	leave()
-	advance(10 * time.Millisecond)
-	assert.Equal(t, []int{1, 1, 1, 1, 0, 0, 0, 0}, served())
-	advance(10 * time.Millisecond)
-	assert.Equal(t, []int{1, 1, 1, 1, 0, 1, 1, 1}, served())
+	for _, want := range [][]int{{1, 1, 0, 0, 0, 0, 0, 0}, {1, 1, 1, 1, 0, 0, 0, 0}, {1, 1, 1, 1, 0, 1, 1, 0}, {1, 1, 1, 1, 0, 1, 1, 1}} {
+		advance(10 * time.Millisecond)
+		var served []int
+		for _, a := range answers {
+			served = append(served, len(a))
+		}
+		assert.Equal(t, want, served)
+	}
 	assert.EqualValues(t, 1, e.cancelled.Load())
+	assert.Zero(t, e.inFlight())
+}
+
+func requireTokens(t *testing.T, answer <-chan uint32, prompt string, count int) {
+	t.Helper()
+	require.Len(t, answer, count)
+	for token := model.Start(prompt); count > 0; count-- {
+		token = model.Next(token)
+		require.Equal(t, token, <-answer)
+	}
+}
+
+func TestCopiesLeaveNoGapBetweenSteps(t *testing.T) {
+	e, advance := virtual(t, gpu.Options{}, "-streams 1 -window 0 -step-base 1ms -step-row 0")
+	counts := map[string]int{"a": 3, "b": 200, "c": 50, "d": 199} // so that rows move up as others end
+	answers := map[string]<-chan uint32{}
+	for _, prompt := range []string{"a", "b", "c", "d"} {
+		answers[prompt] = submit(t.Context(), t, e, prompt, counts[prompt])
+	}
+	advance(200*time.Millisecond + 50*copyTime) // one copy between two steps would take 200
+	for prompt, answer := range answers {
+		requireTokens(t, answer, prompt, counts[prompt])
+	}
+	assert.EqualValues(t, 200, e.steps.Load())
+}
+
+func TestARequestJoinsTheStepAfterTheRunningOne(t *testing.T) {
+	e, advance := virtual(t, gpu.Options{}, "-streams 1 -window 0 -step-base 10ms -step-row 0")
+	long := submit(t.Context(), t, e, "a", 42)
+	advance(402 * time.Millisecond)
+	early := submit(t.Context(), t, e, "b", 1)
+	advance(6 * time.Millisecond)
+	assert.Len(t, long, 40)
+	assert.EqualValues(t, 42, e.steps.Load(), "the next step is queued before this one is read")
+
+	advance(10 * time.Millisecond) // the last step is running, and none is wanted
+	late := submit(t.Context(), t, e, "c", 1)
+	advance(0)
+	assert.EqualValues(t, 43, e.steps.Load())
+	advance(3 * time.Millisecond)
+	requireTokens(t, early, "b", 1)
+	advance(10 * time.Millisecond)
+	requireTokens(t, late, "c", 1)
 }
 
 func TestFlags(t *testing.T) {

@@ -45,7 +45,7 @@ func parseFlags(args []string, complaints io.Writer) (c config, err error) {
 	f.StringVar(&c.mode, "mode", modeReactor, "reactor, or sync: a goroutine and the vendor's sync for each stream")
 	f.StringVar(&c.backend, "backend", "io-uring", "the reactor's backend: io-uring or epoll")
 	f.TextVar(&c.plan, "plan", plan.MustParse(defaultPlan), "how the reactor waits for a step")
-	f.IntVar(&c.streams, "streams", 8, "GPU streams, each with a batch of its own")
+	f.IntVar(&c.streams, "streams", 8, "GPU streams for kernels, each with a batch of its own")
 	f.IntVar(&c.rows, "rows", 64, "the most requests in a batch")
 	f.IntVar(&c.queue, "queue", 64, "the most requests waiting for each stream's batch")
 	f.DurationVar(&c.window, "window", 300*time.Microsecond, "how long an idle stream gathers requests before its first step")

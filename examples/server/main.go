@@ -28,12 +28,19 @@ import (
 // farewell bounds each stage of a stop that follows the grace period.
 const farewell = 3 * time.Second
 
+const queuesVariable = "CUDA_DEVICE_MAX_CONNECTIONS"
+
 func main() {
 	c, err := parseFlags(os.Args[1:], os.Stderr)
 	if errors.Is(err, flag.ErrHelp) {
 		return
 	} else if err != nil {
 		os.Exit(2)
+	}
+	// CUDA has 8 hardware queues unless it is told otherwise, and a stream that waits
+	// for another holds up all that share its queue.
+	if os.Getenv(queuesVariable) == "" && c.mode == modeReactor {
+		_ = os.Setenv(queuesVariable, "32") // fails only for a bad name
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, os.Interrupt)
 	context.AfterFunc(ctx, stop) // a second signal ends the process at once

@@ -47,6 +47,7 @@ func start(t *testing.T, flags string) served {
 	require.NoError(t, err)
 	e, err := open(c, slog.New(slog.DiscardHandler))
 	require.NoError(t, err)
+	require.NoError(t, sim.DelayWrites(e.dev, copyTime))
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	ctx, stop := context.WithCancel(t.Context())
@@ -137,7 +138,8 @@ func TestEveryClientGetsItsOwnTokens(t *testing.T) {
 		page := s.get("/metrics").body
 		assert.Contains(t, page, "\nserver_tokens_total 465\n")
 		assert.Contains(t, page, "\nserver_requests_total{code=\"200\"} 30\n")
-		assert.Contains(t, page, "\ngpuring_device_streams{device=\"sim:0\"} 3\n")
+		streams := map[string]string{modeReactor: "7", modeSync: "3"}[s.mode] // 3 for kernels, 3 for readbacks, 1 for uploads
+		assert.Contains(t, page, "\ngpuring_device_streams{device=\"sim:0\"} "+streams+"\n")
 		assert.Equal(t, s.mode == modeReactor, s.dev.Stats().ServedByLoop > 0)
 	})
 }

@@ -5,6 +5,7 @@ package main
 // needs none of it.
 
 import (
+	"errors"
 	"fmt"
 	"time"
 
@@ -16,20 +17,26 @@ import (
 
 var core = bridge.Into((*gpu.Device)(nil))
 
-// runOnGoroutine runs the same steps as runOnLoop, on a goroutine of the
-// stream's own that waits in the vendor's sync. It ends with the device.
+// runOnGoroutine runs the same steps as runAsTask, on a goroutine of the worker's
+// own that waits in the vendor's sync. That waits for all of a stream, so a step is
+// queued only once the one before has ended, and one stream serves for everything.
+// The goroutine ends with the device.
 func (w *worker) runOnGoroutine() {
-	woken := make(chan struct{}, 1) // only an idle worker is woken, so this has room
-	w.wake = func() error {
-		woken <- struct{}{}
-		return nil
+	woken := make(chan struct{}, 1)
+	w.wake = func() {
+		select {
+		case woken <- struct{}{}:
+		default:
+		}
 	}
 	go func() {
 		for {
 			select {
 			case <-woken:
-				time.Sleep(w.window)
-				w.giveUpOn(w.stepUntilIdle())
+				if w.wanted() {
+					time.Sleep(w.window)
+					w.giveUpOn(w.stepUntilIdle())
+				}
 			case <-w.dev.Done():
 				return
 			}
@@ -44,13 +51,12 @@ func (w *worker) stepUntilIdle() error {
 	})
 	defer stall.Stop()
 	vendorSync := func(d driver.Driver) error { return d.SyncStream(driver.Stream(w.stream.Handle())) }
-	for {
-		if launched, err := w.advance(); !launched {
-			return err
-		}
+	err := w.launch()
+	for err == nil && w.queued() > 0 {
 		stall.Reset(w.stallLimit) // while the kernel runs, so that it delays nothing
-		if err := core.Call(w.dev, vendorSync); err != nil {
-			return err
+		if err = core.Call(w.dev, vendorSync); err == nil {
+			err = errors.Join(w.launch(), w.land())
 		}
 	}
+	return err
 }

@@ -23,15 +23,17 @@ func TestTheKernelAgreesWithNext(t *testing.T) {
 	r := rig.New(t, kind, rig.Config{})
 	kernel, err := Load(r.Device)
 	require.NoError(t, err)
-	in, _ := r.Words(MaxRows / 2)
+	in, _ := r.Words(MaxRows)
+	previous, _ := r.Words(MaxRows / 2)
 	out, _ := r.Words(MaxRows / 2)
 	for i := range MaxRows {
-		binary.NativeEndian.PutUint32(in.Bytes()[4*i:], uint32(i)<<22)
+		binary.NativeEndian.PutUint32(previous.Bytes()[4*(MaxRows-1-i):], uint32(i)<<22)
+		[]Input{Begin(uint32(i) << 22), Continue(MaxRows - 1 - i)}[i%2].Put(in.Bytes(), i)
 	}
 
 	const rows = MaxRows - 1
 	s, began := r.Stream(), time.Now()
-	require.NoError(t, s.Launch(kernel, gpu.Shape{Block: [3]int{rows}}, in.Addr(), out.Addr(), 1_000_000, 2_000))
+	require.NoError(t, s.Launch(kernel, gpu.Shape{Block: [3]int{rows}}, in.Addr(), previous.Addr(), out.Addr(), 1_000_000, 2_000))
 	require.NoError(t, s.Sync(rig.Context(t)))
 	assert.GreaterOrEqual(t, time.Since(began), 3*time.Millisecond)
 	for i := range rows {
