@@ -60,6 +60,8 @@ func objection(folder, path string) string {
 	switch {
 	case ours && layerOf(imported) > layerOf(folder):
 		return "imports point down the layers"
+	case imported == "internal/sys/gstate" && !under("fill", "internal/loop", "internal/driver"):
+		return "only what runs coroutines or callbacks may read the runtime's internals"
 	case path == "C" && !under("capi", "internal/driver/native", "internal/launch/process", "internal/testing/standin"):
 		return "only the drivers, the C library and the launcher's fork use cgo"
 	case ours || !strings.Contains(host, ".") || strings.HasPrefix(path, "golang.org/x/sys/"):
@@ -91,6 +93,7 @@ func TestWrongImportsAreObjectedTo(t *testing.T) {
 		"fill":         module + "/gpu",
 		"gpu":          module + "/gpu/sim",
 		"gpu/readback": module + "/gpu/cuda",
+		"gpu/dispatch": module + "/internal/sys/gstate",
 		"reactor":      "C",
 		"bench":        module + "/internal/testing/standin",
 		"gpu/registry": "github.com/prometheus/client_golang/prometheus",

@@ -118,9 +118,9 @@ func (c *carrier) serve() {
 }
 
 func (c *carrier) carry(t *Task) {
-	lender := c.sched.loop.Lend(unix.Gettid())
+	before := c.sched.loop.ActAs(unix.Gettid())
 	defer func() {
-		c.sched.loop.Lend(lender)
+		c.sched.loop.ActAs(before)
 		c.done <- struct{}{}
 	}()
 	c.sched.enter(t)

@@ -100,7 +100,7 @@ func (s *Stream) fail(err error) {
 	s.sought, s.stalled = s.done.Load(), false
 	end.conclude(s)
 	for w := range s.words {
-		w.gauge.Fail(err)
+		w.waits.Fail(err)
 	}
 	s.words = nil
 }

@@ -49,7 +49,7 @@ type Stream struct {
 	blocking       map[driver.Event]int // events that a blocking wait is inside
 	preceding      map[driver.Event]int // events that a call of After is inside
 	word           flagWord             // set once, with the right to submit too
-	words          map[*Word]struct{}   // of NewWord, and open; Gauge.Mu is taken after mu
+	words          map[*Word]struct{}   // of NewWord, and open; WordWaits.Mu is taken after mu
 	cursors        [2]streamCursor
 	habits         habits
 	spareCallers   []*blockedCaller

@@ -20,16 +20,16 @@ import (
 // wait that the store ends sees that data. A GPU's store wakes nobody, so the loop
 // reads an awaited word on the plan's schedule, and any other not at all.
 type Word struct {
-	gauge     loop.Gauge
+	waits     loop.WordWaits
 	stream    *Stream
 	estimator *estimator
 	buffer    Buffer
 	p         *uint64
-	parked    sync.Mutex // held by a hardware park, which reads p without gauge.Mu
+	parked    sync.Mutex // held by a hardware park, which reads p without waits.Mu
 	asking    atomic.Bool
 	askFn     func()
 
-	// Under gauge.Mu.
+	// Under waits.Mu.
 	begun     bool // wait is about the lowest awaited value
 	wait      predict.Wait
 	step      predict.Step
@@ -61,8 +61,8 @@ func (s *Stream) NewWord(options ...MarkOption) (*Word, error) {
 		at = &estimator{band: at.band}
 	}
 	w := &Word{stream: s, estimator: at}
-	w.askFn = (*gauged)(w).ask
-	if err := w.gauge.Init(s.dev.loop, (*gauged)(w), 0); err != nil {
+	w.askFn = (*wordReader)(w).ask
+	if err := w.waits.Init(s.dev.loop, (*wordReader)(w), 0); err != nil {
 		return nil, err
 	}
 	if w.buffer, err = s.dev.AllocHost(64); err != nil { // a cache line of its own
@@ -86,15 +86,15 @@ func (w *Word) Addr() uint64 { return w.buffer.addr }
 // Load returns the word's value, or once its waits have failed for good, the last
 // value seen.
 func (w *Word) Load() uint64 {
-	w.gauge.Mu.Lock()
-	defer w.gauge.Mu.Unlock()
-	return w.gauge.Observe()
+	w.waits.Mu.Lock()
+	defer w.waits.Mu.Unlock()
+	return w.waits.Observe()
 }
 
 // Store sets the word from the host, as before a new launch. It fails with the
 // error that has ended the word's waits for good.
 func (w *Word) Store(value uint64) error {
-	g := &w.gauge
+	g := &w.waits
 	g.Mu.Lock()
 	defer g.Mu.Unlock()
 	if g.Observe(); g.Err() == nil {
@@ -112,16 +112,16 @@ func (w *Word) Store(value uint64) error {
 // no work and the word stands still for Options.StallAfter; later Ops are served
 // as usual. Its limits are those of reactor.Word.Reach.
 func (w *Word) Reach(value uint64) reactor.Op {
-	w.gauge.Mu.Lock()
-	defer w.gauge.Mu.Unlock()
-	w.gauge.Observe()
-	return reactor.Op(w.gauge.Reach(value))
+	w.waits.Mu.Lock()
+	defer w.waits.Mu.Unlock()
+	w.waits.Observe()
+	return reactor.Op(w.waits.Reach(value))
 }
 
 // Close ends the word's waits with gpuring.ErrClosed, and frees it as Buffer.Free
 // does: the GPU must be done with it. It may be called again.
 func (w *Word) Close() error {
-	w.gauge.Fail(loop.ErrWordClosed)
+	w.waits.Fail(loop.ErrWordClosed)
 	w.stream.mu.Lock()
 	delete(w.stream.words, w)
 	w.stream.mu.Unlock()
@@ -130,23 +130,23 @@ func (w *Word) Close() error {
 	return w.buffer.Free()
 }
 
-// gauged is a Word as its gauge sees it.
-type gauged Word
+// wordReader is a Word as its waits see it.
+type wordReader Word
 
-func (w *gauged) Read(uint64) (uint64, error) {
+func (w *wordReader) Read(uint64) (uint64, error) {
 	err := w.stream.err() // first, so that all the word got to before a failure counts
 	return atomic.LoadUint64(w.p), err
 }
 
-func (w *gauged) Retarget(reached bool) {
+func (w *wordReader) Retarget(reached bool) {
 	if reached && w.begun {
 		w.estimator.mu.Lock()
 		_, w.reachedAt = w.wait.Done(w.stream.dev.loop.Now(), &w.estimator.estimate)
 		w.estimator.mu.Unlock()
 	}
 	w.begun = false
-	if _, awaited := w.gauge.Lowest(); awaited {
-		w.gauge.Watch.At(0)
+	if _, awaited := w.waits.Lowest(); awaited {
+		w.waits.Watch.At(0)
 	} else {
 		w.idleSince = 0
 	}
@@ -154,7 +154,7 @@ func (w *gauged) Retarget(reached bool) {
 
 // pace returns when the step that a wait beginning now is for began, and its usual
 // length. A kernel that streams does not pause while its last value is used.
-func (w *gauged) pace(now int64) (start, length int64, known bool) {
+func (w *wordReader) pace(now int64) (start, length int64, known bool) {
 	length, known = w.estimator.length()
 	if known && now-w.reachedAt < length {
 		return w.reachedAt, length, true
@@ -162,9 +162,9 @@ func (w *gauged) pace(now int64) (start, length int64, known bool) {
 	return now, length, known
 }
 
-func (w *gauged) Predict(target uint64) (int64, bool) {
+func (w *wordReader) Predict(target uint64) (int64, bool) {
 	now := w.stream.dev.loop.Now()
-	if lowest, _ := w.gauge.Lowest(); w.begun {
+	if lowest, _ := w.waits.Lowest(); w.begun {
 		from, to := w.wait.Expected()
 		return from, lowest == target && from <= to
 	}
@@ -172,7 +172,7 @@ func (w *gauged) Predict(target uint64) (int64, bool) {
 	return start + length, known
 }
 
-func (w *gauged) begin(now int64) {
+func (w *wordReader) begin(now int64) {
 	start, _, _ := w.pace(now)
 	t := w.estimator
 	t.mu.Lock()
@@ -180,20 +180,20 @@ func (w *gauged) begin(now int64) {
 	t.mu.Unlock()
 	w.begun, w.step = true, predict.Step{}
 	if from, to := w.wait.Expected(); from <= to && to-from <= sharp {
-		w.gauge.Watch.Expect(from)
+		w.waits.Watch.Expect(from)
 	}
 }
 
-func (w *gauged) Look(now int64) {
+func (w *wordReader) Look(now int64) {
 	if w.advance(now) && !w.asking.Swap(true) {
 		w.stream.dev.elsewhere(w.askFn)
 	}
 }
 
 // ask asks the stream about faults, and gives up on a word that nothing will move.
-func (w *gauged) ask() {
+func (w *wordReader) ask() {
 	defer w.asking.Store(false)
-	g, d := &w.gauge, w.stream.dev
+	g, d := &w.waits, w.stream.dev
 	now := d.loop.Now()
 	idle := w.stream.idle(now)
 	g.Mu.Lock()
@@ -212,8 +212,8 @@ func (w *gauged) ask() {
 }
 
 // advance takes one step of the wait, and reports whether to ask the stream.
-func (w *gauged) advance(now int64) (ask bool) {
-	g, d := &w.gauge, w.stream.dev
+func (w *wordReader) advance(now int64) (ask bool) {
+	g, d := &w.waits, w.stream.dev
 	g.Mu.Lock()
 	defer g.Mu.Unlock()
 	if w.begun && w.step.Watch && d.options.HardwarePark && !d.loop.Virtual() && d.onLoop.count.Load() == 0 && g.Watch.Alone() {

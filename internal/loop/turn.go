@@ -274,10 +274,10 @@ func (l *Loop) RemoveFiller(f Filler) {
 	l.fillers = slices.DeleteFunc(slices.Clone(l.fillers), func(g Filler) bool { return g == f })
 }
 
-// Lend makes a locked thread count as the loop's, while the real one waits for
+// ActAs makes a locked thread count as the loop's, while the real one waits for
 // it, and returns the thread that counted before. A Filler needs that on a
 // virtual loop, which has no thread to keep coroutines on.
-func (l *Loop) Lend(thread int) (lender int) { return int(l.thread.Swap(int64(thread))) }
+func (l *Loop) ActAs(thread int) (before int) { return int(l.thread.Swap(int64(thread))) }
 
 // Due reports whether a Filler must return, to let the loop turn.
 func (l *Loop) Due(now int64) bool {

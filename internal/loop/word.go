@@ -20,13 +20,13 @@ const WordInterval = time.Millisecond
 // ErrWordClosed ends the waits of a word that its user has closed.
 var ErrWordClosed = errs.New(gpuring.ErrClosed, "the word is closed")
 
-// Word is 32 bits of host memory. Its gauge counts in 64, so that an Op stays
+// Word is 32 bits of host memory. Its waits count in 64, so that an Op stays
 // ended however far the word goes on.
 //
 // WakeWord serves the waits of this process on the producer's own goroutine. The
 // ring's futex wait is there for producers that make the system call themselves.
 type Word struct {
-	gauge  Gauge
+	waits  WordWaits
 	p      *uint32
 	shared bool
 
@@ -34,7 +34,7 @@ type Word struct {
 	tendFn  func()
 	wokenFn func(int32)
 
-	// Under gauge.Mu.
+	// Under waits.Mu.
 	listed   bool
 	sent     bool   // tend is on its way to the loop
 	token    uint64 // of the futex wait in flight, or 0
@@ -71,7 +71,7 @@ func (l *Loop) NewWord(p *uint32, shared bool) (*Word, error) {
 	}
 	w := &Word{p: p, shared: shared}
 	w.tendFn, w.wokenFn = w.tend, w.woken
-	if err := w.gauge.Init(l, w, uint64(atomic.LoadUint32(p))); err != nil {
+	if err := w.waits.Init(l, w, uint64(atomic.LoadUint32(p))); err != nil {
 		return nil, err
 	}
 	return w, nil
@@ -82,7 +82,7 @@ func widen(last uint64, value uint32) uint64 { return last + uint64(int32(value-
 
 // Reach returns the Op that ends once the word is seen at or past value.
 func (w *Word) Reach(value uint32) Op {
-	g := &w.gauge
+	g := &w.waits
 	g.Mu.Lock()
 	defer g.Mu.Unlock()
 	return g.Reach(widen(g.Observe(), value))
@@ -121,9 +121,9 @@ func wake(p *uint32, shared bool) {
 	}
 	s.mu.Unlock()
 	for _, w := range words {
-		w.gauge.Mu.Lock()
-		w.gauge.Observe()
-		w.gauge.Mu.Unlock()
+		w.waits.Mu.Lock()
+		w.waits.Observe()
+		w.waits.Mu.Unlock()
 	}
 	if shared {
 		// It fails only for memory that takes no futex wait, and that is polled.
@@ -133,7 +133,7 @@ func wake(p *uint32, shared bool) {
 
 // Close ends the waits. Its Op ends when the kernel has let go of the address.
 func (w *Word) Close() Op {
-	g := &w.gauge
+	g := &w.waits
 	g.Fail(ErrWordClosed)
 	g.Mu.Lock()
 	defer g.Mu.Unlock()
@@ -143,17 +143,17 @@ func (w *Word) Close() Op {
 	return Op{src: w.released}
 }
 
-func (w *Word) loop() *Loop { return w.gauge.Watch.hub.loop }
+func (w *Word) loop() *Loop { return w.waits.Watch.hub.loop }
 
-// Read is for the gauge.
+// Read is for its waits.
 func (w *Word) Read(last uint64) (uint64, error) { return widen(last, atomic.LoadUint32(w.p)), nil }
 
-// Predict is for the gauge.
+// Predict is for its waits.
 func (w *Word) Predict(uint64) (int64, bool) { return 0, false }
 
-// Retarget is for the gauge.
+// Retarget is for its waits.
 func (w *Word) Retarget(bool) {
-	_, awaited := w.gauge.Lowest()
+	_, awaited := w.waits.Lowest()
 	if awaited == w.listed {
 		return
 	}
@@ -200,30 +200,30 @@ func (w *Word) list(awaited bool) {
 // pollAfter puts the next look on a grid, so that all words share one wake-up.
 func (w *Word) pollAfter(now int64) {
 	const grid = int64(WordInterval)
-	w.gauge.Watch.At((now/grid + 1) * grid)
+	w.waits.Watch.At((now/grid + 1) * grid)
 }
 
-// Look is for the gauge.
+// Look is for its waits.
 func (w *Word) Look(now int64) {
-	w.gauge.Mu.Lock()
-	defer w.gauge.Mu.Unlock()
-	if w.gauge.Observe(); w.listed {
+	w.waits.Mu.Lock()
+	defer w.waits.Mu.Unlock()
+	if w.waits.Observe(); w.listed {
 		w.pollAfter(now)
 	}
 }
 
 // tend runs on the loop when the futex wait has to be made or cancelled.
 func (w *Word) tend() {
-	w.gauge.Mu.Lock()
-	defer w.gauge.Mu.Unlock()
+	w.waits.Mu.Lock()
+	defer w.waits.Mu.Unlock()
 	w.arm()
 	w.sent = false
 }
 
 // woken runs on the loop with the result of the futex wait.
 func (w *Word) woken(result int32) {
-	w.gauge.Mu.Lock()
-	defer w.gauge.Mu.Unlock()
+	w.waits.Mu.Lock()
+	defer w.waits.Mu.Unlock()
 	w.token = 0
 	switch unix.Errno(-result) {
 	case 0, unix.EAGAIN, unix.EINTR, unix.ECANCELED:
@@ -240,7 +240,7 @@ func (w *Word) woken(result int32) {
 // The kernel compares the word with what was read here, so no wake is lost.
 func (w *Word) arm() {
 	l := w.loop()
-	seen := uint32(w.gauge.Observe())
+	seen := uint32(w.waits.Observe())
 	switch {
 	case !w.listed:
 		l.Cancel(w.token)

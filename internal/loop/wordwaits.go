@@ -13,11 +13,11 @@ const MaxWordWaits = 1 << 20
 
 var errWordWaits = errs.New(gpuring.ErrLimit, "%d waits are pending on this word, which is the most", MaxWordWaits)
 
-// Gauged is the word behind a Gauge. But for Look, which is as in Watched, its
-// methods are called under Gauge.Mu.
-type Gauged interface {
+// WordReader is the word behind a WordWaits. But for Look, which is as in Watched, its
+// methods are called under WordWaits.Mu.
+type WordReader interface {
 	Look(now int64)
-	// Read returns the word's position, given the last. An error ends the gauge
+	// Read returns the word's position, given the last. An error ends the waits
 	// for good, after that position has been served. Then Read is called no more.
 	Read(last uint64) (uint64, error)
 	// Retarget says that the lowest awaited position is another, or none.
@@ -26,13 +26,13 @@ type Gauged interface {
 	Predict(target uint64) (at int64, ok bool)
 }
 
-// Gauge keeps the waits for a word to reach positions, which it compares with
+// WordWaits keeps the waits for a word to reach positions, which it compares with
 // wrap-around. Reading the word costs the same however many waits stay pending.
-type Gauge struct {
+type WordWaits struct {
 	Mu    sync.Mutex
 	Watch Watch // held while any wait is pending
 
-	word    Gauged
+	word    WordReader
 	era     *era
 	failure error
 	waits   int
@@ -45,10 +45,10 @@ type Gauge struct {
 // of the Ops made in it, whose ids are positions. That is how an Op stays ended
 // when the word is reset, without an allocation for each.
 type era struct {
-	gauge *Gauge
-	high  uint64
-	err   error // ends what this era and earlier ones have not reached
-	next  *era
+	of   *WordWaits
+	high uint64
+	err  error // ends what this era and earlier ones have not reached
+	next *era
 }
 
 // level is the waits for one position.
@@ -86,17 +86,17 @@ func (q *levels) Pop() any {
 }
 
 // Init binds g to a word that is at that position.
-func (g *Gauge) Init(l *Loop, word Gauged, position uint64) error {
-	g.word, g.era, g.byValue = word, &era{gauge: g, high: position}, map[uint64]*level{}
+func (g *WordWaits) Init(l *Loop, word WordReader, position uint64) error {
+	g.word, g.era, g.byValue = word, &era{of: g, high: position}, map[uint64]*level{}
 	return g.Watch.Init(l, g)
 }
 
 // Look is for the Watch.
-func (g *Gauge) Look(now int64) { g.word.Look(now) }
+func (g *WordWaits) Look(now int64) { g.word.Look(now) }
 
 // Fail ends the waits that the word has not reached, and all later ones. Once it
 // returns, the word is never read again.
-func (g *Gauge) Fail(err error) {
+func (g *WordWaits) Fail(err error) {
 	g.Mu.Lock()
 	defer g.Mu.Unlock()
 	g.Observe()
@@ -106,9 +106,9 @@ func (g *Gauge) Fail(err error) {
 // The methods down to drop need Mu.
 
 // Observe reads the word, ends the waits that it has reached, and returns its
-// position. Once the gauge has failed that is the last position seen.
-func (g *Gauge) Observe() uint64 {
-	// Close fails only the held gauges. The others learn of it here.
+// position. Once the word has failed that is the last position seen.
+func (g *WordWaits) Observe() uint64 {
+	// Close fails only the held words. The others learn of it here.
 	if err := g.Watch.hub.err(); err != nil && g.waits == 0 {
 		g.fail(err)
 	}
@@ -117,13 +117,13 @@ func (g *Gauge) Observe() uint64 {
 }
 
 // Reach returns the Op of a position. Observe must have been called just before.
-func (g *Gauge) Reach(target uint64) Op { return Op{g.era, target} }
+func (g *WordWaits) Reach(target uint64) Op { return Op{g.era, target} }
 
-// Err returns why the gauge has failed, or nil.
-func (g *Gauge) Err() error { return g.failure }
+// Err returns why the word has failed, or nil.
+func (g *WordWaits) Err() error { return g.failure }
 
 // Lowest returns the nearest awaited position, if there is one.
-func (g *Gauge) Lowest() (target uint64, awaited bool) {
+func (g *WordWaits) Lowest() (target uint64, awaited bool) {
 	if len(g.levels) == 0 {
 		return 0, false
 	}
@@ -132,13 +132,13 @@ func (g *Gauge) Lowest() (target uint64, awaited bool) {
 
 // GiveUp ends with err every Op made so far that the word has not reached.
 // Later Ops are served as usual.
-func (g *Gauge) GiveUp(err error) {
+func (g *WordWaits) GiveUp(err error) {
 	g.era.err = err
 	g.newEra(g.era.high)
 	g.settle(err)
 }
 
-func (g *Gauge) read() {
+func (g *WordWaits) read() {
 	if g.failure != nil {
 		return
 	}
@@ -153,12 +153,12 @@ func (g *Gauge) read() {
 	}
 }
 
-func (g *Gauge) newEra(position uint64) {
-	next := &era{gauge: g, high: position}
+func (g *WordWaits) newEra(position uint64) {
+	next := &era{of: g, high: position}
 	g.era.next, g.era = next, next
 }
 
-func (g *Gauge) fail(err error) {
+func (g *WordWaits) fail(err error) {
 	if g.failure == nil {
 		g.failure, g.era.err = err, err
 		g.settle(err)
@@ -166,7 +166,7 @@ func (g *Gauge) fail(err error) {
 }
 
 // settle ends the waits that are reached, or with an error all of them.
-func (g *Gauge) settle(err error) {
+func (g *WordWaits) settle(err error) {
 	l, before := g.Watch.hub.loop, g.waits
 	var callbacks List
 	for len(g.levels) > 0 && (err != nil || reached(g.era.high, g.levels[0].target)) {
@@ -184,7 +184,7 @@ func (g *Gauge) settle(err error) {
 	}
 }
 
-func (g *Gauge) retarget(reached bool) {
+func (g *WordWaits) retarget(reached bool) {
 	if g.waits == 0 {
 		g.Watch.Release()
 	}
@@ -194,7 +194,7 @@ func (g *Gauge) retarget(reached bool) {
 // spareLevels bounds the memory that a burst of waits leaves behind.
 const spareLevels = 1024
 
-func (g *Gauge) drop(v *level) {
+func (g *WordWaits) drop(v *level) {
 	heap.Remove(&g.levels, v.index)
 	delete(g.byValue, v.target)
 	if v.count = 0; len(g.spare) < spareLevels {
@@ -215,26 +215,26 @@ func (e *era) result(target uint64) (ended bool, err error) {
 	return false, nil
 }
 
-func (e *era) Loop() *Loop { return e.gauge.Watch.hub.loop }
+func (e *era) Loop() *Loop { return e.of.Watch.hub.loop }
 
 func (e *era) Poll(target uint64) (bool, error) {
-	e.gauge.Mu.Lock()
-	defer e.gauge.Mu.Unlock()
-	e.gauge.Observe()
+	e.of.Mu.Lock()
+	defer e.of.Mu.Unlock()
+	e.of.Observe()
 	return e.result(target)
 }
 
 func (e *era) Predict(target uint64) (int64, bool) {
-	e.gauge.Mu.Lock()
-	defer e.gauge.Mu.Unlock()
+	e.of.Mu.Lock()
+	defer e.of.Mu.Unlock()
 	if ended, _ := e.result(target); ended {
 		return 0, false
 	}
-	return e.gauge.word.Predict(target)
+	return e.of.word.Predict(target)
 }
 
 func (e *era) Subscribe(target uint64, w *Waiter) error {
-	g := e.gauge
+	g := e.of
 	g.Mu.Lock()
 	defer g.Mu.Unlock()
 	g.Observe()
@@ -271,7 +271,7 @@ func (e *era) Subscribe(target uint64, w *Waiter) error {
 }
 
 func (e *era) Unsubscribe(target uint64, w *Waiter) bool {
-	g := e.gauge
+	g := e.of
 	g.Mu.Lock()
 	defer g.Mu.Unlock()
 	if ended, _ := e.result(target); ended {
