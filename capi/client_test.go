@@ -113,6 +113,9 @@ func TestInstalledLibrary(t *testing.T) {
 				if name == "signals" && driver == "cuda" {
 					continue // the engine's own threads would take them
 				}
+				if strings.HasPrefix(name, "cuda_") && driver != "cuda" {
+					continue
+				}
 				t.Run(linkage+"/"+driver+"/"+name, func(t *testing.T) {
 					want := ""
 					for code := gpuring.Code(-1); name == "codes" && code < 100; code++ {

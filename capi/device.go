@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gpuring/gpuring"
@@ -32,6 +33,7 @@ type device struct {
 	*gpu.Device
 	handle   uint64
 	maxMarks int
+	overdue  atomic.Int32 // records of all its streams
 
 	mu      sync.Mutex
 	closed  bool
@@ -108,6 +110,18 @@ func resolve(name string) (string, error) {
 		code = gpuring.ErrNoDevice
 	}
 	return "", errs.New(code, "no GPU was found: %w; %w", cuda, hip)
+}
+
+// current returns the ordinal of the calling thread's device.
+func current(name string) (int, error) {
+	driver, err := resolve(name)
+	if err != nil { // the host may have named a library since, and this call is too frequent to ask each time
+		followEnvironment()
+		if driver, err = resolve(name); err != nil {
+			return 0, err
+		}
+	}
+	return devices.Current(driver), nil
 }
 
 func (d *device) poison(cause string) {

@@ -53,6 +53,11 @@ int gpuring_open(const gpuring_options *options, gpuring_device *device) {
   return ENTER(grOpen(&known, device));
 }
 
+int gpuring_current_device(const char *driver, int32_t *ordinal) {
+  if (ordinal) *ordinal = 0;
+  return ENTER(grCurrentDevice((char *)driver, ordinal));
+}
+
 int gpuring_get_info(gpuring_device device, gpuring_info *info) {
   gpuring_info known = {0};
   if (check_size((uint32_t *)info)) return GPURING_ERR_INVALID;
@@ -82,6 +87,16 @@ int gpuring_adopt(gpuring_device device, void *native, gpuring_stream *stream) {
   return ENTER(grAdopt(device, (uintptr_t)native, stream));
 }
 
+int gpuring_adopt_event(gpuring_device device, void *event, gpuring_stream *stream) {
+  if (stream) *stream = 0;
+  return ENTER(grAdoptEvent(device, (uintptr_t)event, stream));
+}
+
+int gpuring_adopt_all(gpuring_device device, gpuring_stream *stream) {
+  if (stream) *stream = 0;
+  return ENTER(grAdoptAll(device, stream));
+}
+
 int gpuring_stream_new(gpuring_device device, gpuring_stream *stream) {
   if (stream) *stream = 0;
   return ENTER(grStreamNew(device, stream));
@@ -108,6 +123,16 @@ int gpuring_sync_with(gpuring_stream stream, gpuring_point point, int64_t rows, 
 int gpuring_record(gpuring_stream stream, gpuring_point point, int64_t rows, gpuring_mark *mark) {
   if (mark) *mark = (gpuring_mark){0};
   return ENTER(grRecord(stream, point, rows, mark));
+}
+
+int gpuring_sync_slice(gpuring_stream stream, gpuring_point point, int64_t rows, int64_t slice_ns, gpuring_mark *mark) {
+  if (mark) *mark = (gpuring_mark){0};
+  return ENTER(grSyncSlice(stream, point, rows, slice_ns, mark));
+}
+
+int gpuring_record_async(gpuring_stream stream, gpuring_point point, int64_t rows, gpuring_mark *mark) {
+  if (mark) *mark = (gpuring_mark){0};
+  return ENTER(grRecordAsync(stream, point, rows, mark));
 }
 
 int gpuring_wait(gpuring_mark mark, int64_t timeout_ns) { return ENTER(grWait(mark, timeout_ns)); }

@@ -123,6 +123,18 @@ func grPrepareThread() { guard(prepareThread) }
 //export grExit
 func grExit() C.int { return guard(closeAtExit) }
 
+//export grCurrentDevice
+func grCurrentDevice(driver *C.char, out *C.int32_t) C.int {
+	return guard(func() error {
+		if out == nil {
+			return errNoResult
+		}
+		ordinal, err := current(C.GoString(driver))
+		*out = C.int32_t(ordinal)
+		return err
+	})
+}
+
 //export grClose
 func grClose(h C.gpuring_device) C.int { return on(h, (*device).close) }
 
@@ -215,6 +227,20 @@ func grAdopt(h C.gpuring_device, raw C.uintptr_t, out *C.gpuring_stream) C.int {
 	})
 }
 
+//export grAdoptEvent
+func grAdoptEvent(h C.gpuring_device, raw C.uintptr_t, out *C.gpuring_stream) C.int {
+	return on(h, func(d *device) error {
+		return fill(out, func() (uint64, error) { return d.keep(d.AdoptEvent(uintptr(raw))) })
+	})
+}
+
+//export grAdoptAll
+func grAdoptAll(h C.gpuring_device, out *C.gpuring_stream) C.int {
+	return on(h, func(d *device) error {
+		return fill(out, func() (uint64, error) { return d.keep(d.AllStreams()) })
+	})
+}
+
 //export grStreamNew
 func grStreamNew(h C.gpuring_device, out *C.gpuring_stream) C.int {
 	return on(h, func(d *device) error {
@@ -247,14 +273,29 @@ func grSync(h C.gpuring_stream, point C.gpuring_point, rows, timeout C.int64_t, 
 	})
 }
 
+//export grSyncSlice
+func grSyncSlice(h C.gpuring_stream, point C.gpuring_point, rows, slice C.int64_t, out *C.gpuring_mark) C.int {
+	return on(h, func(s *stream) error {
+		return s.syncBy(unlessIdle, uint64(point), int(rows), time.Duration(slice), (*mark)(unsafe.Pointer(out)))
+	})
+}
+
 //export grRecord
 func grRecord(h C.gpuring_stream, point C.gpuring_point, rows C.int64_t, out *C.gpuring_mark) C.int {
+	return record(always, h, point, rows, out)
+}
+
+//export grRecordAsync
+func grRecordAsync(h C.gpuring_stream, point C.gpuring_point, rows C.int64_t, out *C.gpuring_mark) C.int {
+	return record(promptly, h, point, rows, out)
+}
+
+func record(how marking, h C.gpuring_stream, point C.gpuring_point, rows C.int64_t, out *C.gpuring_mark) C.int {
 	return on(h, func(s *stream) error {
 		if out == nil {
 			return errNoResult
 		}
-		_, err := s.record(uint64(point), int(rows), (*mark)(unsafe.Pointer(out)))
-		return err
+		return s.record(how, uint64(point), int(rows), (*mark)(unsafe.Pointer(out)))
 	})
 }
 
@@ -269,11 +310,11 @@ func grPoll(m C.gpuring_mark, ended *C.int) C.int {
 		if ended == nil {
 			return errNoResult
 		}
-		op, err := s.op(uint64(m.sequence))
+		a, err := s.find(uint64(m.sequence))
 		if err != nil {
 			return err
 		}
-		done, err := reactor.Op(op).Poll()
+		done, err := a.poll()
 		if done {
 			*ended = 1
 		}

@@ -23,7 +23,7 @@ extern "C" {
 #endif
 
 #define GPURING_ABI_MAJOR 1
-#define GPURING_ABI_MINOR 0
+#define GPURING_ABI_MINOR 1
 
 /* The codes have the same numbers in Go and Python. */
 enum {
@@ -127,6 +127,10 @@ typedef struct gpuring_options {
  * this library is too old to know. */
 int gpuring_open(const gpuring_options *options, gpuring_device *device);
 
+/* Gives the ordinal of the calling thread's current device, or 0 if it has none. It
+ * makes no context. driver is as in gpuring_options. Since 1.1. */
+int gpuring_current_device(const char *driver, int32_t *ordinal);
+
 /* Ends the device's waits with CLOSED, and its handle with those of its streams
  * and points. It does not wait for the GPU. TIMEOUT means that a driver call has
  * not returned in 10 s: the handles are gone, and the release goes on. */
@@ -137,7 +141,8 @@ int gpuring_close(gpuring_device device);
 int gpuring_poison(gpuring_device device, const char *cause);
 
 /* GPURING_OK, or else DEVICE_LOST, CLOSED, STUCK or STALLED. The last two clear
- * by themselves. It makes no driver call and never blocks. */
+ * by themselves. It never blocks. Asked repeatedly, it shows any fault within a
+ * second, also one that no wait has met. */
 int gpuring_health(gpuring_device device);
 
 /* Each text ends in NUL, and is cut to fit. */
@@ -198,11 +203,29 @@ int gpuring_get_point(gpuring_device device, const char *name, const char *plan,
 
 /* ---- Streams ---- */
 
-/* Serves a cudaStream_t, CUstream or hipStream_t, which must be alive whenever
- * it is marked, and at gpuring_stream_close. NULL is the default stream. Fails
- * with FOREIGN_STREAM for the per-thread stream and for a stream of another
- * device or context, and with LIMIT past 4,096 streams on a device. */
+/* Serves a cudaStream_t, CUstream or hipStream_t of any context on the device. It
+ * must be alive whenever it is marked, and until gpuring_stream_close returns.
+ *
+ * NULL, the legacy stream and the per-thread stream are those of the context that
+ * is current on this thread, or of the primary one if that is not on the device.
+ * Marking fails with FOREIGN_STREAM where the value would mean another stream: adopt
+ * it once for each context, and the per-thread stream once for each thread.
+ *
+ * Fails with FOREIGN_STREAM for a stream of another device or vendor library, and
+ * with LIMIT past 4,096 streams on a device. */
 int gpuring_adopt(gpuring_device device, void *native, gpuring_stream *stream);
+
+/* Serves a cudaEvent_t, CUevent or hipEvent_t, in place of cudaEventSynchronize.
+ * The result is marked and closed as a stream is, and its marks end when the event
+ * is done: at once if it was never recorded, and with the later record if it is
+ * recorded again meanwhile. The event must live until they have ended or the handle
+ * is closed, and is not queried between such times. Since 1.1. */
+int gpuring_adopt_event(gpuring_device device, void *event, gpuring_stream *stream);
+
+/* Serves every stream of the context that gpuring_adopt would find for NULL, in
+ * place of cudaDeviceSynchronize. The result is marked and closed as a stream is.
+ * Fails with UNSUPPORTED on HIP, and with drivers older than CUDA 12.5. Since 1.1. */
+int gpuring_adopt_all(gpuring_device device, gpuring_stream *stream);
 
 /* Makes a stream that does not synchronise with the default one. Fails with
  * LIMIT as gpuring_adopt does, or with DRIVER. */
@@ -216,7 +239,8 @@ int gpuring_stream_native(gpuring_stream stream, void **native);
 int gpuring_stream_cancel(gpuring_stream stream);
 
 /* Ends the stream's waits with CLOSED, and its handle. It destroys the stream
- * unless that was adopted. Queued work still runs. */
+ * unless that was adopted. Queued work still runs. It waits for a record that
+ * the driver holds up, and may make one. */
 int gpuring_stream_close(gpuring_stream stream);
 
 /* ---- Waiting ----
@@ -225,18 +249,31 @@ int gpuring_stream_close(gpuring_stream stream);
  * CANCELLED or TIMEOUT the work may still run, so keep the memory that it uses. */
 
 /* Waits for the work queued so far, in place of cudaStreamSynchronize. It is
- * gpuring_record and gpuring_wait with no point, rows or timeout. */
+ * gpuring_record and gpuring_wait, but returns at once for an idle stream. */
 int gpuring_sync(gpuring_stream stream);
 
-/* gpuring_record and gpuring_wait in one call. mark may be NULL; otherwise it
- * gets the mark, so that a wait that timed out can be taken up again. */
+/* gpuring_sync with a point, rows and a timeout. mark may be NULL; otherwise it
+ * gets the mark, so that a wait that timed out can be taken up again. With a
+ * timeout it marks as gpuring_record_async does, so the driver cannot hold it up. */
 int gpuring_sync_with(gpuring_stream stream, gpuring_point point, int64_t rows, int64_t timeout_ns, gpuring_mark *mark);
+
+/* gpuring_sync_with for a caller that has no deadline, but returns now and then,
+ * as an interpreter does to handle signals. It marks on the calling thread, which
+ * is faster, and which the driver may hold up past the slice. Since 1.1. */
+int gpuring_sync_slice(gpuring_stream stream, gpuring_point point, int64_t rows, int64_t slice_ns, gpuring_mark *mark);
 
 /* Marks the work queued so far, and nothing later. point may be 0 for the
  * stream's own. rows is the batch's size, which chooses the plan's band, or 0.
  * Fails with LIMIT while max_marks are unfinished, with DEVICE_LOST or DRIVER,
  * and with CAPTURING, leaving the capture whole, while the stream captures. */
 int gpuring_record(gpuring_stream stream, gpuring_point point, int64_t rows, gpuring_mark *mark);
+
+/* gpuring_record for an event loop. Another thread's free or pageable copy can
+ * hold up a record for as long as a kernel runs; this then returns within 10 ms.
+ * The record goes on, so the mark may cover later work too, and the record's
+ * failure is the mark's result. The per-thread stream is marked on the calling
+ * thread all the same. Since 1.1. */
+int gpuring_record_async(gpuring_stream stream, gpuring_point point, int64_t rows, gpuring_mark *mark);
 
 /* Blocks until the mark ends, and returns its result. A mark may be awaited many
  * times, or never. The plan "block" heeds no timeout and no cancel. */

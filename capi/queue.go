@@ -38,7 +38,7 @@ func (*queue) kind() string { return "queue" }
 
 type watch struct {
 	waiter loop.Waiter
-	op     loop.Op
+	target awaited
 	result completion
 	ready  bool
 	next   *watch // among the ready or the spare
@@ -59,7 +59,7 @@ func (q *queue) watch(m mark, token uint64) error {
 	if err != nil {
 		return err
 	}
-	op, err := s.op(m.sequence)
+	target, err := s.find(m.sequence)
 	if err != nil {
 		return err
 	}
@@ -74,9 +74,8 @@ func (q *queue) watch(m mark, token uint64) error {
 		return errs.New(gpuring.ErrLimit, "the queue holds %d tokens, which is its capacity: drain it first", q.capacity)
 	}
 	w := q.take()
-	w.op, w.result, w.ready = op, completion{token: token}, false
-	source, seq := op.Source()
-	if err := source.Subscribe(seq, &w.waiter); err != nil {
+	w.target, w.result, w.ready = target, completion{token: token}, false
+	if err := target.subscribe(&w.waiter); err != nil {
 		return err
 	}
 	q.watches[token] = w
@@ -102,7 +101,7 @@ func (q *queue) complete(w *watch, code gpuring.Code) {
 	if q.watches == nil {
 		return
 	}
-	w.op, w.result.code, w.ready, w.next = loop.Op{}, int32(code), true, nil
+	w.target, w.result.code, w.ready, w.next = awaited{}, int32(code), true, nil
 	if q.first == nil {
 		q.first = w
 		q.waker.Wake()
@@ -113,10 +112,7 @@ func (q *queue) complete(w *watch, code gpuring.Code) {
 }
 
 // withdraw reports whether it took w back before its result was on its way.
-func (w *watch) withdraw() bool {
-	source, seq := w.op.Source()
-	return !w.ready && source.Unsubscribe(seq, &w.waiter)
-}
+func (w *watch) withdraw() bool { return !w.ready && w.target.unsubscribe(&w.waiter) }
 
 func (q *queue) cancel(token uint64) error {
 	q.mu.Lock()

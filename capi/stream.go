@@ -4,10 +4,12 @@ package main
 
 import (
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
+	"github.com/gpuring/gpuring/internal/bridge"
 	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/internal/loop"
 )
@@ -15,11 +17,15 @@ import (
 // mark has the layout of gpuring_mark.
 type mark struct{ stream, sequence uint64 }
 
+var core = bridge.Into((*gpu.Device)(nil))
+
 type stream struct {
 	*gpu.Stream
-	handle  uint64
-	owner   *device
-	callers callers
+	handle    uint64
+	owner     *device
+	callers   callers
+	handovers handovers
+	expect    atomic.Int64 // the next mark's length, or 0
 
 	// The range of the sequence numbers that C has been given, which wrap. A mark
 	// is plain data there, so one outside the range is refused.
@@ -30,30 +36,91 @@ type stream struct {
 
 func (*stream) kind() string { return "stream" }
 
-// markOptions fills room, which keeps the options off the heap.
-func markOptions(room *[2]gpu.MarkOption, handle uint64) ([]gpu.MarkOption, error) {
-	if handle == 0 {
-		return room[:1], nil
-	}
-	p, err := find[*point](handle)
-	if err != nil {
-		return nil, err
-	}
-	room[1] = p.Point
-	return room[:], nil
+// hints are what a caller says of a mark's work.
+type hints struct {
+	point  *gpu.Point // or nil
+	rows   int
+	expect time.Duration // or 0
 }
 
-func (s *stream) record(point uint64, rows int, out *mark) (gpu.Mark, error) {
-	options, err := markOptions(&[2]gpu.MarkOption{gpu.Rows(rows)}, point)
-	if err != nil {
-		return gpu.Mark{}, err
+// takeHints uses up the stream's expected length.
+func (s *stream) takeHints(handle uint64, rows int) (hints, error) {
+	h := hints{rows: rows, expect: time.Duration(s.expect.Swap(0))}
+	if handle != 0 {
+		p, err := find[*point](handle)
+		if err != nil {
+			return h, err
+		}
+		h.point = p.Point
 	}
-	m, err := s.Mark(options...)
-	if err != nil {
-		return m, err
+	return h, nil
+}
+
+// options is small enough to be inlined, which keeps them off the heap.
+func (h hints) options() []gpu.MarkOption {
+	options := []gpu.MarkOption{h.point, gpu.Rows(h.rows)}
+	if h.point == nil {
+		return options[1:]
 	}
-	source, seq := loop.Op(m.Op()).Source()
+	return options
+}
+
+// idle returns a mark that needs no record, if s has no work.
+func (s *stream) idle(h hints) (op loop.Op, idle bool, err error) {
+	m, idle, err := core.Idle(s.Stream, h.options())
+	return loop.Op(m.Op()), idle, err
+}
+
+// recordNow records on this thread, which need not be the caller's.
+func (s *stream) recordNow(h hints) (loop.Op, error) {
+	m, err := core.Record(s.Stream, h.options())
+	return loop.Op(m.Op()), err
+}
+
+// marking is how a call gets its mark.
+type marking int
+
+const (
+	always     marking = iota // it records, on the caller's thread
+	unlessIdle                // the same, but an idle stream gives a mark that has ended
+	promptly                  // the same, on another thread
+)
+
+// mark marks the work queued so far, and stores the mark in out unless that is nil.
+func (s *stream) mark(how marking, h hints, out *mark) (a awaited, err error) {
+	local, err := core.Check(s.Stream)
+	switch {
+	case err != nil:
+	case how == promptly && !local:
+		a, err = s.handOver(h)
+	case how == always:
+		a.op, err = s.recordNow(h)
+	default:
+		var idle bool
+		if a.op, idle, err = s.idle(h); err == nil && !idle {
+			a.op, err = s.recordNow(h)
+		}
+	}
+	if err == nil && out != nil {
+		*out = mark{s.handle, s.number(a)}
+	}
+	return a, err
+}
+
+// number returns the sequence number by which C knows a mark.
+func (s *stream) number(a awaited) uint64 {
+	if d, state := a.deferred, &s.handovers; d != nil {
+		state.mu.Lock()
+		defer state.mu.Unlock()
+		if d.sequence == 0 {
+			d.sequence = firstDeferred + uint64(len(state.numbered))
+			state.numbered = append(state.numbered, d)
+		}
+		return d.sequence
+	}
+	source, seq := a.op.Source()
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	switch {
 	case s.marks == nil:
 		s.marks, s.oldest, s.newest = source, seq, seq
@@ -62,46 +129,68 @@ func (s *stream) record(point uint64, rows int, out *mark) (gpu.Mark, error) {
 	case int64(seq-s.oldest) < 0:
 		s.oldest = seq
 	}
-	s.mu.Unlock()
-	*out = mark{s.handle, seq}
-	return m, nil
+	return seq
 }
 
-// op is the inverse of record.
-func (s *stream) op(seq uint64) (loop.Op, error) {
+// find is the inverse of number.
+func (s *stream) find(seq uint64) (awaited, error) {
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.marks == nil || seq-s.oldest > s.newest-s.oldest {
-		return loop.Op{}, errs.New(gpuring.ErrBadHandle, "%v has given no mark %#x", s, seq)
+	source, given := s.marks, seq-s.oldest <= s.newest-s.oldest
+	s.mu.Unlock()
+	if source != nil && given {
+		return awaited{op: loop.NewOp(source, seq)}, nil
 	}
-	return loop.NewOp(s.marks, seq), nil
+	state := &s.handovers
+	state.mu.Lock()
+	defer state.mu.Unlock()
+	if i := seq - firstDeferred; i < uint64(len(state.numbered)) {
+		return awaited{deferred: state.numbered[i]}, nil
+	}
+	return awaited{}, errs.New(gpuring.ErrBadHandle, "%v has given no mark %#x", s, seq)
 }
 
-func (s *stream) sync(point uint64, rows int, timeout time.Duration, out *mark) error {
-	c := s.callers.enter(timeout)
-	defer s.callers.leave(c)
-	if out != nil {
-		m, err := s.record(point, rows, out)
-		if err != nil {
-			return err
-		}
-		return c.result(m.Wait(c))
+// record is mark for a call that does not wait.
+func (s *stream) record(how marking, point uint64, rows int, out *mark) error {
+	h, err := s.takeHints(point, rows)
+	if err == nil {
+		_, err = s.mark(how, h, out)
 	}
-	options, err := markOptions(&[2]gpu.MarkOption{gpu.Rows(rows)}, point)
+	return err
+}
+
+// sync marks and waits, within the timeout unless that is negative.
+func (s *stream) sync(point uint64, rows int, timeout time.Duration, out *mark) error {
+	if timeout < 0 {
+		return s.syncBy(unlessIdle, point, rows, timeout, out)
+	}
+	return s.syncBy(promptly, point, rows, timeout, out)
+}
+
+func (s *stream) syncBy(how marking, point uint64, rows int, timeout time.Duration, out *mark) error {
+	h, err := s.takeHints(point, rows)
 	if err != nil {
 		return err
 	}
-	return c.result(s.Sync(c, options...))
+	c := s.callers.enter(timeout)
+	defer s.callers.leave(c)
+	if out == nil && (how == promptly || timeout < 0) { // Sync hands over as it needs to, but gives no mark
+		return c.result(s.Sync(c, h.options()...))
+	}
+	a, err := s.mark(how, h, out)
+	if err != nil {
+		return err
+	}
+	return c.result(a.wait(c))
 }
 
 func (s *stream) wait(seq uint64, timeout time.Duration) error {
-	op, err := s.op(seq)
+	a, err := s.find(seq)
 	if err != nil {
 		return err
 	}
 	c := s.callers.enter(timeout)
 	defer s.callers.leave(c)
-	return c.result(op.Wait(c))
+	return c.result(a.wait(c))
 }
 
 func (s *stream) close() error {

@@ -89,6 +89,10 @@ func (internals) Record(s *Stream, options []MarkOption) (Mark, error) {
 // After is Stream.After from inside the work of Batch, for a mark that has been rehearsed.
 func (internals) After(m Mark, drv driver.Driver, s driver.Stream) error { return m.precede(drv, s) }
 
+// Failed is closed once s has failed or is closed, and Err then says why.
+func (internals) Failed(s *Stream) <-chan struct{} { return s.dead }
+func (internals) Err(s *Stream) error              { return s.err() }
+
 // Rehearsal returns a stream that checks the arguments of Launch, Copy, Fill, After
 // and Mark as s does, and then fails with bridge.ErrRehearsed. The device does not
 // know of it.

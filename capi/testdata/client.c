@@ -20,14 +20,18 @@
 
 static void *cuda, *context, *busy;
 
-static void start_engine(void) {
+static void load_kernel(void) {
   void *module;
+  CU(cuModuleLoadData, &module, "any image");
+  CU(cuModuleGetFunction, &busy, module, "busy");
+}
+
+static void start_engine(void) {
   CHECK(cuda = dlopen(getenv("GPURING_CUDA_LIBRARY"), RTLD_NOW));
   CU(cuInit, 0);
   CU(cuDevicePrimaryCtxRetain, &context, 0);
   CU(cuCtxSetCurrent, context);
-  CU(cuModuleLoadData, &module, "any image");
-  CU(cuModuleGetFunction, &busy, module, "busy");
+  load_kernel();
 }
 
 static gpuring_stream new_stream(void) {
@@ -42,13 +46,21 @@ static gpuring_stream new_stream(void) {
   return s;
 }
 
+static void launch(void *native, int64_t ns) {
+  int64_t zero = 0;
+  void *args[] = {&ns, &zero, &zero};
+  CU(cuLaunchKernel, busy, 1, 1, 1, 1, 1, 1, 0, native, args, NULL);
+}
+
+static void *native_of(gpuring_stream s) {
+  void *native;
+  OK(gpuring_stream_native(s, &native));
+  return native;
+}
+
 static gpuring_mark work(gpuring_stream s, int64_t ns) {
   if (cuda) {
-    void *native;
-    int64_t zero = 0;
-    void *args[] = {&ns, &zero, &zero};
-    OK(gpuring_stream_native(s, &native));
-    CU(cuLaunchKernel, busy, 1, 1, 1, 1, 1, 1, 0, native, args, NULL);
+    launch(native_of(s), ns);
   } else {
     OK(gpuring_sim_work(s, ns));
   }
@@ -398,6 +410,136 @@ static void case_environment(void) {
   CHECK(gpuring_open(&o, &d) == GPURING_OK || !strstr(gpuring_last_error(), "/set/by/the/host.so"));
 }
 
+static void case_slices(void) {
+  gpuring_stream s = new_stream();
+  gpuring_mark m;
+  int ended;
+  OK(gpuring_sync_slice(s, 0, 0, 0, &m));
+  OK(gpuring_poll(m, &ended));
+  CHECK(ended);
+  FAILS(INVALID, gpuring_sync_slice(s, 0, -1, MS, NULL));
+  FAILS(INVALID, gpuring_sync_with(s, 0, -1, MS, NULL));
+  FAILS(INVALID, gpuring_record_async(s, 0, 0, NULL));
+  work(s, MS);
+  OK(gpuring_record_async(s, 0, 0, &m));
+  work(s, HOUR);
+  OK(gpuring_wait(m, -1));
+  FAILS(TIMEOUT, gpuring_sync_slice(s, 0, 0, MS, &m));
+  FAILS(TIMEOUT, gpuring_wait(m, MS));
+}
+
+static void hold_up_records(int hold) {
+  CU(standin_hang, "cuEventCreate", hold);
+  CU(standin_hang, "cuEventRecord", hold);
+}
+
+// As beside another thread's free. The marks that are given meanwhile are as good as any.
+static void case_cuda_held_up(void) {
+  gpuring_stream s = new_stream(), closed = new_stream();
+  gpuring_mark first, second, third, never;
+  gpuring_completion done;
+  gpuring_queue q;
+  size_t n;
+  int fd, ended;
+  OK(gpuring_queue_new(0, &q, &fd));
+  launch(native_of(s), 500 * MS);
+  launch(native_of(closed), HOUR);
+  hold_up_records(1);
+  OK(gpuring_sync(new_stream()));
+  FAILS(TIMEOUT, gpuring_sync_with(s, 0, 0, MS, &first));
+  OK(gpuring_record_async(s, 0, 0, &second));
+  OK(gpuring_record_async(s, 0, 0, &third));
+  CHECK(first.stream == s && second.sequence == third.sequence);
+  FAILS(BAD_HANDLE, gpuring_wait((gpuring_mark){s, third.sequence + 1}, 0));
+  FAILS(TIMEOUT, gpuring_wait(first, MS));
+  OK(gpuring_poll(first, &ended));
+  CHECK(!ended);
+  OK(gpuring_watch(q, first, 1));
+  OK(gpuring_watch(q, second, 2));
+  OK(gpuring_cancel(q, 1));
+  OK(gpuring_drain(q, &done, 1, &n));
+  CHECK(n == 1 && done.token == 1 && done.code == GPURING_ERR_CANCELLED && !readable(fd, 0));
+  OK(gpuring_record_async(closed, 0, 0, &never));
+  OK(gpuring_watch(q, never, 3));
+
+  hold_up_records(0);
+  OK(gpuring_wait(first, -1));
+  CU(cuStreamQuery, native_of(s));
+  CHECK(readable(fd, -1));
+  OK(gpuring_drain(q, &done, 1, &n));
+  CHECK(n == 1 && done.token == 2 && done.code == GPURING_OK);
+  OK(gpuring_stream_close(closed));
+  CHECK(readable(fd, -1));
+  OK(gpuring_drain(q, &done, 1, &n));
+  CHECK(n == 1 && done.token == 3 && done.code == GPURING_ERR_CLOSED);
+}
+
+static void case_cuda_event(void) {
+  void *event, *native = native_of(new_stream());
+  gpuring_stream s;
+  gpuring_mark m;
+  FAILS(INVALID, gpuring_adopt_event(device, NULL, &s));
+  CU(cuEventCreate, &event, 2);
+  OK(gpuring_adopt_event(device, event, &s));
+  OK(gpuring_sync(s)); // never recorded
+  launch(native, 5 * MS);
+  CU(cuEventRecord, event, native);
+  launch(native, HOUR);
+  OK(gpuring_record(s, 0, 0, &m));
+  OK(gpuring_wait(m, -1));
+  CU(cuEventQuery, event);
+  CU(cuEventRecord, event, native);
+  FAILS(TIMEOUT, gpuring_sync_with(s, 0, 0, MS, NULL));
+  OK(gpuring_stream_close(s));
+  CU(cuEventDestroy_v2, event);
+}
+
+static void case_cuda_all(void) {
+  void *side = native_of(new_stream());
+  gpuring_stream all;
+  OK(gpuring_adopt_all(device, &all));
+  for (int64_t timeout = -1; timeout <= HOUR; timeout += HOUR) {
+    launch(side, 5 * MS);
+    OK(gpuring_sync_with(all, 0, 0, timeout, NULL));
+    CU(cuStreamQuery, side);
+  }
+}
+
+static void *wait_elsewhere(void *stream) {
+  FAILS(FOREIGN_STREAM, gpuring_sync_with(*(gpuring_stream *)stream, 0, 0, HOUR, NULL));
+  return NULL;
+}
+
+// With a timeout too, these handles mean what they do on the caller's thread.
+static void case_cuda_callers_streams(void) {
+  void *own, *per_thread = (void *)2;
+  gpuring_stream s, primary;
+  pthread_t other;
+  int32_t ordinal;
+  OK(gpuring_adopt(device, per_thread, &s));
+  launch(per_thread, 5 * MS);
+  OK(gpuring_sync_with(s, 0, 0, HOUR, NULL));
+  CU(cuStreamQuery, per_thread);
+  OK(pthread_create(&other, NULL, wait_elsewhere, &s));
+  OK(pthread_join(other, NULL));
+
+  OK(gpuring_adopt(device, NULL, &primary));
+  CU(cuCtxCreate_v2, &own, 0, 0);
+  load_kernel();
+  OK(gpuring_adopt(device, NULL, &s));
+  launch(NULL, 5 * MS);
+  wait_elsewhere(&primary);
+  OK(gpuring_sync_with(s, 0, 0, HOUR, NULL));
+  CU(cuStreamQuery, NULL);
+
+  CU(cuCtxCreate_v2, &own, 0, 1);
+  OK(gpuring_current_device(NULL, &ordinal));
+  CHECK(ordinal == 1);
+  FAILS(INVALID, gpuring_current_device("abacus", &ordinal));
+  FAILS(INVALID, gpuring_current_device(NULL, NULL));
+  CU(cuCtxSetCurrent, context);
+}
+
 static void case_codes(void) {
   for (int code = -1; code < 100; code++) puts(gpuring_code_name(code));
 }
@@ -409,7 +551,8 @@ int main(int argc, char **argv) {
     void (*run)(void);
   } cases[] = {CASE(sync),  CASE(timeout), CASE(handles), CASE(structs), CASE(queue), CASE(edges),
                CASE(fault), CASE(poison),  CASE(fork),    CASE(signals), CASE(exit),  CASE(codes),
-               CASE(environment), CASE(altstack)};
+               CASE(environment), CASE(altstack), CASE(slices), CASE(cuda_held_up), CASE(cuda_event), CASE(cuda_all),
+               CASE(cuda_callers_streams)};
   size_t i = 0;
   CHECK(argc == 3);
   while (strcmp(cases[i].name, argv[2])) CHECK(++i < sizeof cases / sizeof *cases);
