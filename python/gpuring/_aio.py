@@ -6,15 +6,18 @@ import weakref
 from typing import TYPE_CHECKING
 
 from . import _lib
-from ._devices import Adoption
+from ._adoptions import Adoption
 from ._errors import Code, WaitTimeoutError, error
 from ._lib import INT64_MAX, Completion, Mark, check, failure, integer, nanoseconds
-from ._streams import locate
+from ._streams import WHOLE_DEVICE, locate
 
 if TYPE_CHECKING:  # importing it takes longer than all the rest
     import asyncio
 
 _BATCH = 64
+
+# What a pending wait holds: its adoption, its mark, and the stream or event.
+_Loan = tuple[Adoption, Mark, object]
 
 
 class _Queue:
@@ -28,16 +31,16 @@ class _Queue:
         self._loop = loop
         self._tokens = itertools.count()
         self._waits: dict[int, tuple[asyncio.Future[None], Mark]] = {}
-        self._lent: dict[int, Adoption] = {}  # apart from the futures, which lead back to the queue
+        self._lent: dict[int, _Loan] = {}  # apart from the futures, which lead back to the queue
         self._batch, self._count = (Completion * _BATCH)(), ctypes.c_size_t()
         # Not at exit, when a daemon thread's loop may still be reading the descriptor.
         weakref.finalize(self, _close, self._handle, self._lent).atexit = False  # type: ignore[misc, unused-ignore]
         loop.add_reader(fd.value, self._drain)
 
-    def watch(self, adoption: Adoption, mark: Mark, timeout: float | None) -> "asyncio.Future[None]":
+    def watch(self, adoption: Adoption, mark: Mark, source: object, timeout: float | None) -> "asyncio.Future[None]":
         token, future = next(self._tokens), self._loop.create_future()
         check(self._lib.gpuring_watch(self._handle, mark, token))
-        self._waits[token], self._lent[token] = (future, mark), adoption
+        self._waits[token], self._lent[token] = (future, mark), (adoption, mark, source)
         timer = None if timeout is None else self._loop.call_later(timeout, self._expire, token)
 
         def ended(_: object) -> None:
@@ -45,6 +48,7 @@ class _Queue:
                 timer.cancel()
             if token in self._waits:
                 self._lib.gpuring_cancel(self._handle, token)
+                self._give_back(token, False)  # before the awaiter resumes, and perhaps destroys its event
 
         future.add_done_callback(ended)
         return future
@@ -68,13 +72,18 @@ class _Queue:
             elif not future.done():
                 said = self._lib.gpuring_poll(mark, ctypes.c_int())  # for the message, unless the device is closed
                 future.set_exception(failure(said) if said == code else error(code, Code(code).name.lower()))
-            self._lent.pop(token).give_back(code == 0)
+            self._give_back(token, code == 0)
+
+    def _give_back(self, token: int, done: bool) -> None:
+        if token in self._lent:
+            adoption, mark, source = self._lent.pop(token)
+            adoption.give_back(done, mark, source)
 
 
-def _close(handle: int, lent: dict[int, Adoption]) -> None:
+def _close(handle: int, lent: dict[int, _Loan]) -> None:
     _lib.load().gpuring_queue_close(handle)
-    for adoption in lent.values():
-        adoption.give_back(False)
+    for adoption, mark, source in lent.values():
+        adoption.give_back(False, mark, source)
 
 
 # By the loop's id, which the queue keeps from being reused.
@@ -82,7 +91,7 @@ _queues: "weakref.WeakValueDictionary[int, _Queue]" = weakref.WeakValueDictionar
 
 
 def synchronize_async(
-    stream: object,
+    stream: object = WHOLE_DEVICE,
     *,
     point: str | None = None,
     rows: int = 0,
@@ -91,25 +100,30 @@ def synchronize_async(
 ) -> "asyncio.Future[None]":
     """`synchronize` for asyncio, with the same arguments and errors. Call it on a running event loop.
 
-    The future covers the work queued before this call, however late it is awaited. Cancelling it ends the wait, and
-    the work goes on. Past 4,096 waits at once on a device it raises LimitError.
+    The future covers the work queued before this call, however late it is awaited; while another thread's call holds
+    up the driver, it may cover later work too. Cancelling it ends the wait, and the work goes on.
+    Past 4,096 waits at once on a device it raises LimitError.
     """
     import asyncio
 
     loop = asyncio.get_running_loop()
-    owner, raw = locate(stream, device)
+    owner, key = locate(stream, device)
     site = 0 if point is None else owner.point(point)
     rows = integer(rows, "rows", INT64_MAX)
     if timeout is not None:
         timeout = nanoseconds(timeout, "timeout") / 1e9
+    if key is None:
+        ended = loop.create_future()
+        ended.set_result(None)
+        return ended
     queue = _queues.get(id(loop))
     if queue is None:
         queue = _queues[id(loop)] = _Queue(loop)
     mark = Mark()
-    adoption = owner.borrow(raw)
+    adoption, code = owner.adoptions.mark(key, stream, owner.lib.gpuring_record_async, mark, site, rows)
     try:
-        check(owner.lib.gpuring_record(adoption.handle, site, rows, mark))
-        return queue.watch(adoption, mark, timeout)
+        check(code)
+        return queue.watch(adoption, mark, stream, timeout)
     except BaseException:
-        adoption.give_back(False)
+        adoption.give_back(False, mark, stream)
         raise

@@ -1,4 +1,4 @@
-"""The open devices, their settings, and the streams that they have adopted."""
+"""The open devices and their settings."""
 
 import ctypes
 import os
@@ -7,51 +7,28 @@ import threading
 import unicodedata
 
 from . import _lib
-from ._errors import InvalidError
+from ._adoptions import Pool
+from ._errors import ForeignStreamError, InvalidError
 from ._lib import check, integer, nanoseconds, text
 
-# Past this many adoptions on a device, the idle ones are closed.
-_KEPT = 256
-_MAX_STREAMS = 4096
 _INT32_MAX = 2**31 - 1
 
 
-class Adoption:
-    """A raw handle as the library serves it, lent to one wait at a time.
-
-    The library takes a stream's marks to finish in order. But its owner may destroy a stream that still has work, and
-    the driver may give the same handle to a new one. So two waits never share an adoption, and each is decided by its
-    own event alone.
-    """
-
-    __slots__ = ("handle", "idle", "settled")
-
-    def __init__(self, handle: int, idle: "list[Adoption]") -> None:
-        self.handle = handle
-        self.idle = idle
-        self.settled = True
-
-    def give_back(self, settled: bool) -> None:
-        """Takes no lock, since finalizers call it. `settled` says that the last mark was seen done."""
-        self.settled = settled
-        self.idle.append(self)
-
-
 class Device:
-    def __init__(self, ordinal: int, simulated: bool) -> None:
+    def __init__(self, ordinal: int, driver: str) -> None:
         self.lib = _lib.load()
         options = _lib.Options.from_buffer_copy(_options)  # _options keeps the strings alive
-        options.ordinal = ordinal
-        if simulated:
-            options.driver = b"sim"
+        options.ordinal, options.driver = ordinal, text(driver, "driver")
         handle = ctypes.c_uint64()
         check(self.lib.gpuring_open(options, handle))
         self.handle = handle.value
+        self.adoptions = Pool(self.lib, self.handle, "flag" in _word((options.plan or b"").decode()))
         self._points: dict[str, int] = {}
-        self._idle: dict[int, list[Adoption]] = {}
-        self._adoptions: dict[Adoption, int] = {}  # lent or idle, with their raw handles
-        self._tidy_at = _KEPT
-        self._worded = "flag" in _word((options.plan or b"").decode())
+
+    def info(self) -> _lib.Info:
+        info = _lib.Info(ctypes.sizeof(_lib.Info))
+        check(self.lib.gpuring_get_info(self.handle, info))
+        return info
 
     def point(self, name: str) -> int:
         point = self._points.get(name)
@@ -61,44 +38,12 @@ class Device:
             point = self._points[name] = out.value
         return point
 
-    def borrow(self, raw: int) -> Adoption:
-        try:
-            return self._idle[raw].pop()
-        except LookupError:
-            pass
-        with _lock:
-            if len(self._adoptions) >= self._tidy_at:
-                self._tidy()
-            out = ctypes.c_uint64()
-            check(self.lib.gpuring_adopt(self.handle, integer(raw, "the stream's handle", 2**64 - 1), out))
-            adoption = Adoption(out.value, self._idle.setdefault(raw, []))
-            self._adoptions[adoption] = raw
-            return adoption
-
-    def _tidy(self) -> None:
-        """Closes idle adoptions, as far as that leaves their handles alone: the streams may be long gone.
-
-        Closing records an event on the stream if a mark is unfinished, or if the stream has a flag word.
-        """
-        if self._worded:
-            return
-        for adoption in list(self._adoptions):
-            try:
-                adoption.idle.remove(adoption)
-            except ValueError:  # it is lent
-                continue
-            if adoption.settled:
-                del self._adoptions[adoption]
-                self.lib.gpuring_stream_close(adoption.handle)
-            else:
-                adoption.idle.append(adoption)
-        self._idle = {raw: adoption.idle for adoption, raw in self._adoptions.items()}
-        self._tidy_at = min(len(self._adoptions) + _KEPT, _MAX_STREAMS - _KEPT)
-
 
 _lock = threading.RLock()  # a signal handler may call us while its thread holds it
 _options = _lib.Options(ctypes.sizeof(_lib.Options))
-_open: dict[tuple[int, bool], Device] = {}
+_driver = "auto"  # as configured; once a device has been opened by that name, the vendor that was found
+_configured = _driver
+_open: dict[tuple[int, str | None], Device] = {}  # by its vendor, and by None too if that is the default one
 
 
 def _after_fork() -> None:
@@ -114,31 +59,56 @@ def _word(typed: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", typed).casefold())
 
 
-def get(ordinal: int, simulated: bool = False) -> Device:
-    """Returns a device, which it opens on first use."""
-    key = (ordinal, simulated)
-    device = _open.get(key)
+def get(ordinal: int, vendor: str | None = None) -> Device:
+    """Returns a device, which it opens on first use. The vendor is "cuda", "hip", "sim", or None if it is not known."""
+    device = _open.get((ordinal, vendor))
     if device is None:
         with _lock:
-            device = _open.get(key)
-            if device is None:
-                device = _open[key] = Device(integer(ordinal, "the device's number", _INT32_MAX), simulated)
+            device = _open.get((ordinal, vendor)) or _find(integer(ordinal, "the device's number", _INT32_MAX), vendor)
+            _open[ordinal, vendor] = device
     return device
 
 
-def parse(device: object) -> tuple[int | None, bool]:
-    """Returns the number, if there is one, of a device as people name it, and whether it is simulated."""
+def _find(ordinal: int, vendor: str | None) -> Device:
+    """Needs the lock."""
+    global _driver
+    chosen = _word(_configured)
+    if vendor in ("cuda", "hip") and chosen not in ("", "auto", vendor):
+        if chosen in ("cuda", "hip"):
+            raise ForeignStreamError(f"the program works with {vendor}, but configure() chose the driver {chosen}")
+        vendor = None  # for the library to refuse the name
+    if vendor is not None:
+        return Device(ordinal, vendor)
+    if (device := _open.get((ordinal, _word(_driver)))) is not None:
+        return device
+    device = Device(ordinal, _driver)
+    _driver = device.info().driver.decode()
+    first = _open.setdefault((ordinal, _driver), device)
+    if first is not device:  # it was open already, under its vendor's name
+        check(device.lib.gpuring_close(device.handle))
+    return first
+
+
+def current(vendor: str | None) -> int:
+    """Returns the number of the calling thread's device, as the driver has it."""
+    ordinal = ctypes.c_int32()
+    check(_lib.quick("current_device")(text(vendor or _driver, "driver"), ordinal))
+    return ordinal.value
+
+
+def parse(device: object) -> tuple[int | None, str | None]:
+    """Returns the number and the kind, as far as they are given, of a device as people name it."""
     if device is None:
-        return None, False
+        return None, None
     if hasattr(device, "__index__"):
-        return device.__index__(), False
+        return device.__index__(), None
     if isinstance(number := getattr(device, "id", None), int):  # cupy.cuda.Device
-        return number, False
+        return number, None
     name = unicodedata.normalize("NFKC", str(device)).strip().strip("\"'").casefold()
     found = re.fullmatch(r"(?:(cuda|hip|sim)\s*(?::\s*(?=\d)|$))?(\d{1,9})?", name)  # as torch.device prints
     if not found or not name:
         raise InvalidError(f'{device!r} is no device: use a number, or a name such as "cuda:1" or "sim:0"')
-    return (int(found[2]) if found[2] else None), found[1] == "sim"
+    return (int(found[2]) if found[2] else None), found[1]
 
 
 def configure(
@@ -157,7 +127,7 @@ def configure(
 
     It raises InvalidError while a device is open: call it first, or after `close`.
     """
-    global _options
+    global _options, _configured, _driver
     if _word(driver) == "sim":  # it would call a real stream's work done at once
         raise InvalidError("the simulated device serves no real stream: use gpuring.sim.Stream")
     options = _lib.Options(
@@ -174,7 +144,7 @@ def configure(
     with _lock:
         if _open:
             raise InvalidError("a device is open already: call configure() first, or after close()")
-        _options = options
+        _options, _configured, _driver = options, driver, driver
 
 
 def close() -> None:
@@ -183,8 +153,9 @@ def close() -> None:
     It does not wait for the GPU, and exit needs no call of it. If a driver call does not return, it raises
     WaitTimeoutError.
     """
+    global _driver
     with _lock:
-        devices = list(_open.values())
+        devices, _driver = set(_open.values()), _configured
         _open.clear()
     for code in [device.lib.gpuring_close(device.handle) for device in devices]:
         check(code)

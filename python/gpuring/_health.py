@@ -11,7 +11,7 @@ from ._streams import named
 def health(device: object = None) -> Error | None:
     """Returns None for a healthy device, or else a DeviceLostError, StuckError or StalledError, without raising it.
 
-    The last two clear by themselves. It makes no driver call, so a fault shows only once a wait has met it.
+    The last two clear by themselves. It never blocks. Asked repeatedly, it shows any fault within a second.
     """
     owner = named(device)
     code = owner.lib.gpuring_health(owner.handle)
@@ -71,8 +71,7 @@ def _histogram(raw: _lib.Histogram) -> Histogram:
 def stats(device: object = None) -> Stats:
     """Returns a snapshot of a device, lost or not. It makes no driver call."""
     owner = named(device)
-    info, raw = _lib.Info(ctypes.sizeof(_lib.Info)), _lib.Stats(ctypes.sizeof(_lib.Stats))
-    _lib.check(owner.lib.gpuring_get_info(owner.handle, info))
+    info, raw = owner.info(), _lib.Stats(ctypes.sizeof(_lib.Stats))
     _lib.check(owner.lib.gpuring_get_stats(owner.handle, raw))
     return Stats(
         driver=info.driver.decode(),

@@ -3,18 +3,26 @@
 import ctypes
 import functools
 import os
+from collections.abc import Callable
 from ctypes import POINTER, Structure, c_char, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 
 from ._errors import Code, Error, InvalidError, error
 
-ABI_MAJOR, ABI_MINOR = 1, 0
+ABI_MAJOR, ABI_MINOR = 1, 1
 STRICT, QUIET = 1, 2
 FOREVER = -1
 INT64_MAX = 2**63 - 1
+FOREIGN_STREAM = int(Code.FOREIGN_STREAM)
+
+Function = Callable[..., int]
 
 
 class Mark(Structure):
     _fields_ = (("stream", c_uint64), ("sequence", c_uint64))
+
+    def is_deferred(self) -> bool:
+        """Whether the call that gave it left its record under way. capi/handover.go numbers such marks."""
+        return bool(self.sequence >> 62 == 1)
 
 
 class Completion(Structure):
@@ -67,11 +75,15 @@ _ARGUMENTS: dict[str, tuple[type, ...]] = {
     "get_stats": (_HANDLE, POINTER(Stats)),
     "get_point": (_HANDLE, c_char_p, c_char_p, _OUT),
     "adopt": (_HANDLE, c_void_p, _OUT),
+    "adopt_event": (_HANDLE, c_void_p, _OUT),
+    "adopt_all": (_HANDLE, _OUT),
+    "current_device": (c_char_p, POINTER(c_int32)),
     "stream_new": (_HANDLE, _OUT),
     "stream_native": (_HANDLE, POINTER(c_void_p)),
     "stream_close": (_HANDLE,),
     "sync_with": (_HANDLE, _HANDLE, c_int64, c_int64, POINTER(Mark)),
-    "record": (_HANDLE, _HANDLE, c_int64, POINTER(Mark)),
+    "sync_slice": (_HANDLE, _HANDLE, c_int64, c_int64, POINTER(Mark)),
+    "record_async": (_HANDLE, _HANDLE, c_int64, POINTER(Mark)),
     "wait": (Mark, c_int64),
     "poll": (Mark, POINTER(c_int)),
     "queue_new": (c_uint32, _OUT, POINTER(c_int)),
@@ -104,6 +116,12 @@ def load() -> ctypes.CDLL:
         getattr(lib, f"gpuring_{name}").argtypes = arguments
     lib.gpuring_last_error.restype = c_char_p
     return lib
+
+
+@functools.cache
+def quick(name: str) -> Function:
+    """Returns a function that keeps the GIL. Getting that back can take far longer than a call that never blocks."""
+    return ctypes.PYFUNCTYPE(c_int, *_ARGUMENTS[name])((f"gpuring_{name}", load()))
 
 
 def failure(code: int) -> Error:

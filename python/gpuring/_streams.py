@@ -1,52 +1,157 @@
-"""Finds the device and the raw handle of other libraries' streams, without importing those libraries."""
+"""Finds the device and the raw handle of other libraries' streams and events, without importing those libraries."""
 
 import ctypes
 import sys
+import threading
 from typing import Any
 
 from . import _devices, sim
+from ._adoptions import ALL_STREAMS, EVENT, PER_THREAD_HANDLE, THREAD, Key
 from ._devices import Device
-from ._errors import ForeignStreamError
+from ._errors import ForeignStreamError, InvalidError
 
 
-def _current_ordinal(*libraries: str) -> int:
-    """The calling thread's device, which is what a default stream's handle refers to."""
-    for name in libraries:
-        module = sys.modules.get(name)
-        if module is not None and name == "cupy":
-            return int(module.cuda.runtime.getDevice())
-        if module is not None and module.cuda.is_initialized():
-            return int(module.cuda.current_device())
-    return 0
+class _WholeDevice:
+    """The default of `stream`. None is not, so that a stream which was never set stays an error."""
+
+    def __repr__(self) -> str:
+        return "<the whole device>"
 
 
-def named(device: object) -> Device:
-    """Returns the device that an argument names. None is the current one."""
-    ordinal, simulated = _devices.parse(device)
-    if ordinal is None:
-        ordinal = 0 if simulated else _current_ordinal("torch", "cupy")
-    return _devices.get(ordinal, simulated)
+WHOLE_DEVICE = _WholeDevice()
 
 
-def locate(stream: Any, device: object) -> tuple[Device, int]:
-    raw = getattr(stream, "cuda_stream", None)
+def _torch_vendor() -> str | None:
+    """PyTorch calls both vendors' devices "cuda"."""
+    version = getattr(sys.modules.get("torch"), "version", None)
+    return "hip" if getattr(version, "hip", None) else "cuda" if getattr(version, "cuda", None) else None
+
+
+def _cupy_runtime() -> Any:
+    return getattr(getattr(sys.modules.get("cupy"), "cuda", None), "runtime", None)
+
+
+def _cupy_vendor() -> str | None:
+    is_hip = getattr(_cupy_runtime(), "is_hip", None)
+    return None if is_hip is None else "hip" if is_hip else "cuda"
+
+
+def _torch_in_use() -> Any:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda is not None and cuda.is_initialized() else None
+
+
+def named(device: object, vendor: str | None = None) -> Device:
+    """Returns the device that an argument names. None is the calling thread's, which a default stream belongs to."""
+    ordinal, kind = _devices.parse(device)
+    if kind == "sim":
+        return _devices.get(ordinal or 0, kind)
+    torch, cupy = _torch_in_use(), _cupy_runtime()
+    vendor = vendor or (_torch_vendor() if torch is not None else _cupy_vendor())
+    if ordinal is None and torch is not None:
+        ordinal = int(torch.current_device())
+    elif ordinal is None:
+        ordinal = _devices.current(vendor) if cupy is None else int(cupy.getDevice())
+    return _devices.get(ordinal, vendor)
+
+
+def _owner(source: object, device: object, ordinal: object, vendor: str | None) -> Device:
+    """Returns the device of something that may know its own, and holds the argument `device` to that."""
+    if not isinstance(ordinal, int) or ordinal < 0:
+        return named(device, vendor)
+    owner = _devices.get(ordinal, vendor)
+    if device is not None and named(device, vendor) is not owner:
+        raise ForeignStreamError(f"{source!r} is not on the device {device!r}")
+    return owner
+
+
+def _stream(raw: int) -> Key:
+    return (THREAD, threading.get_ident()) if raw == PER_THREAD_HANDLE else raw
+
+
+def _event(raw: int) -> Key | None:
+    """PyTorch makes its event at the first record, and until then gives 0."""
+    return (EVENT, raw) if raw else None
+
+
+def _address(handle: Any) -> int:
+    """Reads a handle as ctypes or NVIDIA's bindings wrap it."""
+    return (handle.value or 0) if isinstance(handle, ctypes.c_void_p) else int(handle or 0)
+
+
+def _torch_ordinal(source: Any) -> object:
+    device = getattr(source, "device", None)
+    if getattr(device, "type", "cuda") != "cuda":
+        raise InvalidError(f"{source!r} is on the device {device}, which is no CUDA or HIP one")
+    return getattr(source, "device_index", getattr(device, "index", None))
+
+
+def locate(source: Any, device: object) -> tuple[Device, Key | None]:
+    """Returns where to wait, and for what. None is an event that has nothing to wait for."""
+    raw = getattr(source, "cuda_stream", None)
     if raw is not None:  # PyTorch, on ROCm too
-        owner = _devices.get(stream.device_index)
-    elif isinstance(stream, int) and not isinstance(stream, bool):
-        return named(device), stream
-    elif isinstance(stream, sim.Stream):
-        owner, raw = stream._device, stream.handle
-    elif hasattr(stream, "ptr") and hasattr(stream, "device_id"):  # CuPy, whose default stream has no device
-        raw = stream.ptr
-        if stream.device_id < 0:
-            return (_devices.get(_current_ordinal("cupy")) if device is None else named(device)), raw
-        owner = _devices.get(stream.device_id)
-    elif isinstance(stream, ctypes.c_void_p):
-        return named(device), stream.value or 0
-    elif hasattr(stream, "__cuda_stream__"):
-        return named(device), stream.__cuda_stream__()[1]
-    else:
-        raise TypeError(f"expected a PyTorch or CuPy stream, or a raw handle, not {type(stream).__name__}")
-    if device is not None and named(device) is not owner:
-        raise ForeignStreamError(f"{stream!r} is not on the device {device!r}")
-    return owner, raw
+        ordinal = source.device_index if hasattr(source, "device_index") else _torch_ordinal(source)
+        return _owner(source, device, ordinal, _torch_vendor()), _stream(raw)
+    raw = getattr(source, "cuda_event", None)
+    if raw is not None:
+        return _owner(source, device, _torch_ordinal(source), _torch_vendor()), _event(raw)
+    if isinstance(source, int) and not isinstance(source, bool):
+        return named(device), _stream(source)
+    if isinstance(source, sim.Stream):
+        if device is not None and named(device) is not source._device:
+            raise ForeignStreamError(f"{source!r} is not on the device {device!r}")
+        return source._device, source.handle
+    if hasattr(source, "ptr") and not hasattr(source, "mem"):  # CuPy, but not its pointers to memory
+        return _locate_cupy(source, device)
+    if source is WHOLE_DEVICE:
+        return named(device), ALL_STREAMS
+    if any(hasattr(source, name) for name in ("native_handle", "stream_id", "event_id")):
+        return _locate_accelerator(source, device)
+    return _locate_other(source, device)
+
+
+def _is_event(source: object) -> bool:
+    return hasattr(source, "elapsed_time") or any("event" in kind.__name__.lower() for kind in type(source).__mro__)
+
+
+def _refusal(source: object) -> TypeError:
+    return TypeError(f"expected a GPU library's stream or event, or a stream's raw handle, not {type(source).__name__}")
+
+
+def _locate_cupy(source: Any, device: object) -> tuple[Device, Key | None]:
+    is_stream = hasattr(source, "device_id")
+    if not is_stream and not _is_event(source) and not hasattr(source, "done"):
+        raise _refusal(source)
+    ordinal = source.device_id if is_stream else -1  # as for the default streams
+    if ordinal < 0 and device is None and (runtime := _cupy_runtime()) is not None:
+        ordinal = int(runtime.getDevice())
+    return _owner(source, device, ordinal, _cupy_vendor()), _stream(source.ptr) if is_stream else _event(source.ptr)
+
+
+def _locate_accelerator(source: Any, device: object) -> tuple[Device, Key | None]:
+    """torch.Stream and torch.Event, which torch.accelerator gives for any vendor's device."""
+    owner = _owner(source, device, _torch_ordinal(source), _torch_vendor())
+    if hasattr(source, "event_id"):
+        return owner, _event(source.event_id)
+    if hasattr(source, "native_handle"):
+        return owner, _stream(source.native_handle)
+    same = {name: getattr(source, name) for name in ("stream_id", "device_index", "device_type")}  # an older PyTorch
+    return owner, _stream(sys.modules["torch"].cuda.Stream(**same).cuda_stream)
+
+
+def _locate_other(source: Any, device: object) -> tuple[Device, Key | None]:
+    """Numba's, PyCUDA's and cuda.core's objects, and the handles of ctypes and NVIDIA's bindings."""
+    if isinstance(source, ctypes.c_void_p):
+        return named(device), _stream(_address(source))
+    if hasattr(source, "__cuda_stream__"):
+        protocol = source.__cuda_stream__
+        version, raw = protocol() if callable(protocol) else protocol  # at first it was an attribute
+        if version != 0:
+            raise InvalidError(f"{source!r} has version {version} of __cuda_stream__, and only 0 is known")
+        return named(device), _stream(raw)
+    handle = source if hasattr(source, "getPtr") else getattr(source, "handle", None)
+    if handle is not None and _is_event(source):
+        return named(device, "cuda"), _event(_address(handle))
+    if handle is not None and "stream" in type(source).__name__.lower():
+        return named(device, "cuda"), _stream(_address(handle))
+    raise _refusal(source)

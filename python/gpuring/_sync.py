@@ -6,48 +6,51 @@ import time
 from ._devices import Device
 from ._errors import Code
 from ._lib import FOREVER, INT64_MAX, Mark, check, integer, nanoseconds
-from ._streams import locate
+from ._streams import WHOLE_DEVICE, locate
 
 # Python runs signal handlers only between calls, so its main thread waits in slices of this many nanoseconds.
 _SLICE = 50_000_000
 
 
 def synchronize(
-    stream: object,
+    stream: object = WHOLE_DEVICE,
     *,
     point: str | None = None,
     rows: int = 0,
     timeout: float | None = None,
     device: object = None,
 ) -> None:
-    """Waits for the work queued on a stream so far, in place of `stream.synchronize()`, with the GIL released.
+    """Waits for the work queued so far, in place of a stream's, an event's or a device's own `synchronize()`.
 
-    stream: a PyTorch or CuPy stream, or a raw handle, where 0 is the default stream.
-    point: names a place in the program whose waits take a similar time. Each stream has one of its own.
+    stream: a stream or an event of PyTorch, CuPy or Numba, or a stream's raw handle, where 0 is the default stream.
+        With none, the wait covers every stream of the device.
+    point: names a place in the program whose waits take a similar time. Each stream has its own; events share one.
     rows: the size of the batch, which chooses the plan's band.
     timeout: in seconds.
-    device: where a raw handle belongs. The default is PyTorch's or CuPy's current device, or else 0.
+    device: where a raw handle belongs. The default is the calling thread's current device.
 
-    It raises DeviceLostError after a fault, and CapturingError on a stream that captures a graph. After
-    WaitTimeoutError, ClosedError or KeyboardInterrupt the work may still run.
+    It releases the GIL. It raises DeviceLostError after a fault, and CapturingError on a stream that captures a
+    graph. After WaitTimeoutError, ClosedError or KeyboardInterrupt the work may still run.
     """
-    owner, raw = locate(stream, device)
+    owner, key = locate(stream, device)
     site = 0 if point is None else owner.point(point)
     rows = integer(rows, "rows", INT64_MAX)
-    first, deadline = _SLICE, None
+    call, first, deadline = owner.lib.gpuring_sync_slice, _SLICE, None
     if timeout is not None:
         limit = nanoseconds(timeout, "timeout")
-        first, deadline = min(limit, _SLICE), time.monotonic_ns() + limit
+        if limit < INT64_MAX:
+            call, first, deadline = owner.lib.gpuring_sync_with, min(limit, _SLICE), time.monotonic_ns() + limit
+    if key is None:
+        return
     # All that can be is done before the call, while the GPU still works. What follows it keeps the GPU idle.
-    mark, code = Mark(), -1
-    adoption = owner.borrow(raw)
+    mark = Mark()
+    adoption, code = owner.adoptions.mark(key, stream, call, mark, site, rows, first)
     try:
-        code = owner.lib.gpuring_sync_with(adoption.handle, site, rows, first, mark)
         if code:
             code = _go_on(owner, mark, code, deadline)
             check(code)
     finally:
-        adoption.give_back(code == 0)
+        adoption.give_back(code == 0, mark, stream)
 
 
 def _go_on(owner: Device, mark: Mark, code: int, deadline: int | None) -> int:

@@ -12,7 +12,7 @@ class Stream:
     """A stream that `gpuring.synchronize` takes. It lasts until `gpuring.close`, and then raises ClosedError."""
 
     def __init__(self, device: int = 0) -> None:
-        self._device = owner = _devices.get(device, simulated=True)
+        self._device = owner = _devices.get(device, "sim")
         stream, native = ctypes.c_uint64(), ctypes.c_void_p()
         check(owner.lib.gpuring_stream_new(owner.handle, stream))
         check(owner.lib.gpuring_stream_native(stream, native))
@@ -26,5 +26,5 @@ class Stream:
 
 def fault(device: int = 0) -> None:
     """Acts as a kernel's illegal address does: the device's waits end with DeviceLostError."""
-    owner = _devices.get(device, simulated=True)
+    owner = _devices.get(device, "sim")
     check(owner.lib.gpuring_sim_fault(owner.handle))

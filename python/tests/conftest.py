@@ -1,5 +1,6 @@
 """`make test-python` builds the library, the wheel and the stand-in driver that these tests use."""
 
+import contextlib
 import ctypes
 import os
 import subprocess
@@ -30,6 +31,10 @@ def until(holds):
         time.sleep(0.001)
 
 
+class Wrapper(SimpleNamespace):
+    """Unlike its base, it can be referred to weakly."""
+
+
 def child(source, **env):
     """Runs a program that must end well and warn of nothing, and returns what it printed."""
     source = "import gpuring\nfrom gpuring import sim\ngpuring.configure(quiet=True)\n" + textwrap.dedent(source)
@@ -40,19 +45,47 @@ def child(source, **env):
 
 
 class Engine:
-    """Plays PyTorch on one device of the stand-in."""
+    """Plays PyTorch on one device of the stand-in, or with a context of its own, PyCUDA."""
 
-    def __init__(self, ordinal=0):
+    def __init__(self, ordinal=0, own_context=False):
         self.cuda, self.ordinal = ctypes.CDLL(str(STANDIN)), ordinal
         self.context, module, self.busy = c_void_p(), c_void_p(), c_void_p()
         assert self.cuda.cuInit(0) == 0
-        assert self.cuda.cuDevicePrimaryCtxRetain(byref(self.context), ordinal) == 0
+        if own_context:
+            assert self.cuda.cuCtxCreate_v2(byref(self.context), 0, ordinal) == 0
+        else:
+            assert self.cuda.cuDevicePrimaryCtxRetain(byref(self.context), ordinal) == 0
         self.call("cuModuleLoadData", byref(module), b"any image")
         self.call("cuModuleGetFunction", byref(self.busy), module, b"busy")
 
-    def call(self, name, *arguments):
+    def status(self, name, *arguments):
         assert self.cuda.cuCtxSetCurrent(self.context) == 0
-        assert getattr(self.cuda, name)(*arguments) == 0
+        return getattr(self.cuda, name)(*arguments)
+
+    def call(self, name, *arguments):
+        assert self.status(name, *arguments) == 0
+
+    def running(self, raw):
+        return self.status("cuStreamQuery", c_void_p(raw)) == 600
+
+    def event(self, after=None):
+        """Returns a raw event, recorded on a raw stream if one is given."""
+        raw = c_void_p()
+        self.call("cuEventCreate", byref(raw), 2)
+        if after is not None:
+            self.call("cuEventRecord", raw, c_void_p(after))
+        return raw.value
+
+    @contextlib.contextmanager
+    def holding_up(self, *symbols):
+        """Blocks those calls, as the driver does beside another thread's free."""
+        for symbol in symbols:
+            self.cuda.standin_hang(symbol.encode(), 1)
+        try:
+            yield
+        finally:
+            for symbol in symbols:
+                self.cuda.standin_hang(symbol.encode(), 0)
 
     def work(self, raw, seconds):
         values = [c_uint64(int(seconds * 1e9)), c_uint64(), c_uint64()]
@@ -77,6 +110,8 @@ def fresh():
     gpuring.configure(quiet=True)
     yield
     gpuring.close()
+    cuda = ctypes.CDLL(str(STANDIN))
+    assert cuda.cuInit(0) == cuda.cuCtxSetCurrent(None) == 0
 
 
 @pytest.fixture

@@ -91,3 +91,71 @@ def test_the_wheel_runs_its_example_in_a_fresh_environment(tmp_path):
     said = run(python, "-m", "gpuring.example")
     assert all(part in said for part in ("200 simulated steps", "8 streams", "timed out"))
     assert len(list(tmp_path.glob("env/lib/*/site-packages/gpuring/py.typed"))) >= 1
+
+
+def test_the_descriptor_limit_stays():
+    assert "1024" in child("""
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        gpuring.synchronize(sim.Stream())
+        print(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+    """)
+
+
+def test_a_warning_to_a_closed_pipe_is_lost():
+    assert "stalls 1" in child("""
+        import os
+        gpuring.configure(stall_after=0.01, stall_limit=0.2)
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.dup2(writer, 2)
+        stream = sim.Stream()
+        stream.work(3600)
+        try:
+            gpuring.synchronize(stream)
+        except gpuring.DeviceLostError:
+            print("stalls", gpuring.stats("sim").stalls)
+    """)
+
+
+ENGINE = """
+        import sys, time
+        sys.path.append("tests")
+        from conftest import Engine, until
+        engine = Engine()
+        stream = engine.stream()
+        for raw in (0, stream.cuda_stream):
+            engine.work(raw, 0.01)
+            gpuring.synchronize(raw)
+"""
+
+
+def test_health_finds_a_fault_that_no_wait_has_met():
+    source = """
+        assert gpuring.health(0) is None
+        engine.cuda.standin_fault(0, 700, 0)
+        until(lambda: gpuring.health(0))
+        print(repr(gpuring.health(0)))
+    """
+    assert "DeviceLostError" in child(ENGINE + source)
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_a_device_reset(goes_on):
+    source = f"""
+        assert engine.cuda.cuDevicePrimaryCtxReset_v2(0) == 0
+        if {goes_on}:
+            engine = Engine()
+            engine.work(0, 0.2)
+            try:
+                gpuring.synchronize(0)
+                sys.exit("a wait on the old device succeeded")
+            except gpuring.DeviceLostError as error:
+                assert "reset" in str(error), error
+            gpuring.close()
+            gpuring.synchronize(0)
+            assert not engine.running(0)
+        gpuring.close()
+        print(engine.violations(), end="")
+    """
+    assert child(ENGINE + source) == ""

@@ -1,0 +1,145 @@
+"""Waits beside another thread's free or pageable copy, during which the driver makes and records no event."""
+
+import asyncio
+import ctypes
+import gc
+import threading
+import weakref
+
+import pytest
+from conftest import HOUR, Wrapper, until
+
+import gpuring
+
+HELD_UP = ("cuEventCreate", "cuEventRecord", "cuCtxRecordEvent", "cuStreamDestroy_v2", "cuEventDestroy_v2")
+
+
+@pytest.fixture
+def held_up(engine):
+    gpuring.stats(0)  # opens the device
+    return engine.holding_up(*HELD_UP)
+
+
+def times_out(*stream, timeout=0.01):
+    with pytest.raises(gpuring.WaitTimeoutError):
+        gpuring.synchronize(*stream, timeout=timeout)
+
+
+@pytest.mark.parametrize("timeout", [None, 0, HOUR])
+def test_an_idle_stream_returns(engine, held_up, timeout):
+    stream = engine.stream()
+    with held_up:
+        gpuring.synchronize(stream, timeout=timeout)
+
+
+@pytest.mark.parametrize("timeout", [0, 0.01, 0.12])
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_timeout_is_honoured(engine, held_up, timeout, warm):
+    stream = engine.stream()
+    if warm:
+        stream.work(0.01)
+        gpuring.synchronize(stream)
+    stream.work(HOUR)
+    event = Wrapper(cuda_event=engine.event(stream.cuda_stream))
+    with held_up:
+        for waited in ([stream], [event], []):
+            times_out(*waited, timeout=timeout)
+
+
+def test_a_wait_goes_on_once_the_driver_does(engine, held_up):
+    stream = engine.stream()
+    stream.work(0.3)
+    waiter = threading.Thread(target=gpuring.synchronize, args=(stream,), kwargs={"timeout": HOUR})
+    with held_up:
+        waiter.start()
+        until(lambda: engine.cuda.standin_hung(b"cuEventCreate") + engine.cuda.standin_hung(b"cuEventRecord") > 0)
+        times_out(stream, timeout=0.02)
+    waiter.join()
+    assert not engine.running(stream.cuda_stream)
+
+
+def test_retries_leave_one_record_behind_and_see_the_stream_idle(engine, held_up):
+    stream = engine.stream()
+    stream.work(1)
+    with held_up:
+        for _ in range(10):
+            times_out(stream, timeout=0)
+        assert sum(engine.cuda.standin_hung(symbol.encode()) for symbol in HELD_UP) == 1
+        until(lambda: not engine.running(stream.cuda_stream))
+        gpuring.synchronize(stream, timeout=HOUR)
+        gpuring.synchronize(stream)
+
+
+def test_a_stream_is_kept_alive_while_its_record_is_under_way(engine, held_up):
+    made = engine.stream()
+    made.work(0.3)
+    stream = Wrapper(cuda_stream=made.cuda_stream)
+    kept = weakref.ref(stream)
+    with held_up:
+        times_out(stream)
+        del stream
+        gc.collect()
+        assert kept() is not None
+    until(lambda: gpuring.synchronize(made) or kept() is None)
+
+
+def test_the_event_loop_goes_on(engine, held_up):
+    busy, idle = engine.stream(), engine.stream()
+
+    async def main():
+        busy.work(1)
+        with held_up:
+            waits = [gpuring.synchronize_async(busy) for _ in range(40)]
+            waits.pop().cancel()
+            with pytest.raises(gpuring.WaitTimeoutError):
+                await gpuring.synchronize_async(busy, timeout=0.01)
+            await gpuring.synchronize_async(idle)
+            gpuring.synchronize(idle)
+            assert not any(wait.done() for wait in waits)
+        await asyncio.gather(*waits)
+        assert not engine.running(busy.cuda_stream)
+
+    asyncio.run(main())
+
+
+def test_poison_ends_a_wait_whose_record_is_under_way(engine, held_up):
+    stream = engine.stream()
+    stream.work(HOUR)
+
+    async def main():
+        with held_up:
+            wait = gpuring.synchronize_async(stream)
+            gpuring.poison("rank 3 is gone", 0)
+            with pytest.raises(gpuring.DeviceLostError, match="rank 3"):
+                await wait
+
+    asyncio.run(main())
+
+
+def test_a_record_that_fails_late_fails_its_wait(engine):
+    stream = engine.stream()
+    stream.work(HOUR)
+    gpuring.stats(0)
+
+    async def main():
+        with engine.holding_up("cuEventCreate"):
+            wait = gpuring.synchronize_async(stream)
+            engine.cuda.standin_fail_next(b"cuEventRecord", 2)
+        with pytest.raises(gpuring.DriverError, match="cuEventRecord"):
+            await wait
+
+    asyncio.run(main())
+
+
+def test_evicting_adoptions_holds_up_no_wait(engine, held_up):
+    streams = [engine.stream() for _ in range(600)]
+    busy = engine.stream()
+    busy.work(HOUR)
+    with held_up:
+        for _ in range(3):
+            times_out(busy)
+        for stream in streams:
+            gpuring.synchronize(stream, timeout=HOUR)
+    until(lambda: gpuring.stats(0).streams < 300)
+    for stream in streams:
+        engine.call("cuStreamDestroy_v2", ctypes.c_void_p(stream.cuda_stream))
