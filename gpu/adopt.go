@@ -71,10 +71,10 @@ func (d *Device) AllStreams() (*Stream, error) {
 // so one event's waits would teach nothing.
 func (d *Device) ownPoint(kind streamKind) *Point {
 	if kind != adoptedEvent {
-		return newPoint(d, "", d.options.Plan)
+		return newPoint(d, "", d.options.Plan, &d.tally.unnamed)
 	}
 	if d.eventPoint.Load() == nil {
-		d.eventPoint.CompareAndSwap(nil, newPoint(d, "", d.options.Plan))
+		d.eventPoint.CompareAndSwap(nil, newPoint(d, "", d.options.Plan, &d.tally.unnamed))
 	}
 	return d.eventPoint.Load()
 }

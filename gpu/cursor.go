@@ -31,6 +31,7 @@ type streamCursor struct {
 	wait    predict.Wait
 	step    predict.Step
 	sleptAt int64 // the set's thread had slept so long when wait began
+	sleptBy int64 // and at its last look
 
 	// Under the mu of its set.
 	timer    timerwheel.Timer[*streamCursor]
@@ -49,7 +50,7 @@ func (c *streamCursor) add(seq uint64, set *pollSet, now int64) (moved bool) {
 	} else if reached(seq, c.seq) {
 		return false
 	}
-	c.seq, c.begun = seq, false
+	c.seq, c.begun, c.sleptBy = seq, false, c.set.alarm.Slept(now)
 	return true
 }
 
@@ -94,8 +95,15 @@ func (c *streamCursor) begin(now int64) {
 		Word: park == plan.Flag && s.word.host != nil,
 		Bell: s.dev.info.Bells && (park == plan.Bell || s.mayRing()),
 	}
+	work := predict.Work{
+		Start: max(t.recordedAt, s.lastEnd), Returned: s.returned, Rested: s.rested, Awaited: t.awaitedAt,
+		Expect: max(t.told, 0), Rows: int(max(-t.told, 0)),
+	}
+	if t.launchedAt != 0 {
+		work.Launched = max(t.launchedAt, s.lastEnd)
+	}
 	t.estimator.mu.Lock()
-	c.wait.Begin(now, max(t.recordedAt, s.lastEnd), &t.estimator.band, &t.estimator.estimate, means)
+	c.wait.Begin(now, work, &t.estimator.band, &t.estimator.estimate, means)
 	t.estimator.mu.Unlock()
 	c.begun, c.step, c.sleptAt = true, predict.Step{}, c.set.alarm.Slept(now)
 }
@@ -105,9 +113,22 @@ func (c *streamCursor) done(now int64, callbacks *loop.List) {
 	s := c.stream
 	m := s.pending(c.seq)
 	r := report{estimator: m.estimator}
-	m.estimator.mu.Lock()
-	r.Report, s.lastEnd = c.wait.Done(now, &m.estimator.estimate)
-	m.estimator.mu.Unlock()
+	e := m.estimator
+	e.mu.Lock()
+	r.Report, s.lastEnd = c.wait.Done(now, &e.estimate)
+	unmet, isUnmet := e.estimate.Review(&e.band)
+	e.mu.Unlock()
+	if s.returned = now; r.Outcome != plan.Immediate {
+		s.rested = now
+	}
+	// A thread that was awake, and has other things to do, was doing those.
+	asleep := time.Duration(c.set.alarm.Slept(now) - c.sleptBy)
+	if r.Cause == plan.LateWakeup && asleep < r.Lateness/2 && (c.set.kind == byLoop || c.set.count.Load() > 1) {
+		r.Cause = plan.BusyLoop
+	}
+	if e.tally.count(&r.Report); isUnmet {
+		s.dev.warnUnmet(e, unmet)
+	}
 	if s.dev.options.OnReport != nil {
 		// Between two looks the thread may have run callbacks instead of sleeping.
 		r.Slept = min(r.Slept, time.Duration(max(c.set.alarm.Slept(now)-c.sleptAt, 0)))
@@ -173,6 +194,7 @@ func (c *streamCursor) look(now int64, by *pollSet, rang bool) {
 	}
 	if current() {
 		c.step = c.wait.Pending(now, c.set.conditions(seq != s.last))
+		c.sleptBy = c.set.alarm.Slept(now)
 		if c.step.Watch {
 			c.set.schedule(c, 0)
 		} else {

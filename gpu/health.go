@@ -77,6 +77,8 @@ type tally struct {
 	cancelled, failed atomic.Uint64
 	stalls            atomic.Uint64
 	waited            loop.Meter
+	unnamed           pointTally
+	named             map[string]*pointTally // under Device.mu
 }
 
 // Stats is a snapshot of a device. A wait here is one that began before its
@@ -96,6 +98,7 @@ type Stats struct {
 	Wakeups         uint64        // from the sleeps of seated callers
 	Asleep          time.Duration // in those sleeps
 	WaitTime        reactor.Histogram
+	Waiting         PointStats // the sum over Device.PointStats
 
 	Lost bool
 }
@@ -113,6 +116,9 @@ func (d *Device) Stats() Stats {
 		Lost:            gpuring.CodeOf(d.Err()) == gpuring.ErrDeviceLost,
 	}
 	stats.WaitTime.Counts, stats.WaitTime.Sum = t.waited.Read()
+	for _, point := range append(d.pointTallies(), &t.unnamed) {
+		point.addTo(&stats.Waiting)
+	}
 	for _, k := range d.allSeats() {
 		stats.Wakeups += k.alarm.Wakeups.Load()
 		stats.Asleep += time.Duration(k.alarm.Asleep.Load())

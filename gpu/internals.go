@@ -30,7 +30,9 @@ func (internals) NewPoint(d *Device, name string, p plan.Plan) (*Point, error) {
 	if err := checkPointName(name); err != nil {
 		return nil, err
 	}
-	return newPoint(d, name, p), nil
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return newPoint(d, name, p, d.tallyFor(name, false)), nil
 }
 
 // NewEvent makes an event that d destroys when it closes, unless free has done so.
@@ -68,22 +70,22 @@ func (internals) Check(s *Stream) (local bool, err error) { return s.check() }
 
 // Idle returns a mark that has ended or is about to, if s is known to have no work.
 func (internals) Idle(s *Stream, options []MarkOption) (m Mark, idle bool, err error) {
-	estimator, err := s.estimatorFor(options)
+	described, err := s.describe(options)
 	if err != nil {
 		return Mark{}, false, err
 	}
-	first, idle := s.endIfIdle(estimator)
+	first, idle := s.endIfIdle(described.estimator)
 	s.dev.tell(&first.owed)
 	return Mark{s, first.seq}, idle, nil
 }
 
 // Record is Mark without Check.
 func (internals) Record(s *Stream, options []MarkOption) (Mark, error) {
-	estimator, err := s.estimatorFor(options)
+	described, err := s.describe(options)
 	if err != nil {
 		return Mark{}, err
 	}
-	return s.record(nil, estimator, nil)
+	return s.record(nil, described, nil)
 }
 
 // After is Stream.After from inside the work of Batch, for a mark that has been rehearsed.

@@ -10,6 +10,8 @@ import (
 type pendingMark struct {
 	event      driver.Event
 	estimator  *estimator
+	told       int64 // as in description
+	launchedAt int64 // 0 if its work was not queued through the stream
 	recordedAt int64
 	awaitedAt  int64 // 0 until somebody waits
 

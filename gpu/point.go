@@ -1,7 +1,9 @@
 package gpu
 
 import (
+	"cmp"
 	"sync"
+	"time"
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
@@ -10,19 +12,29 @@ import (
 	"github.com/gpuring/gpuring/plan"
 )
 
-// MarkOption is an optional argument of Mark and Sync: a *Point or Rows.
+// MarkOption is an optional argument of Mark and Sync: a *Point, Rows or Expect.
 type MarkOption interface{ markOption() }
 
-// Rows is the size of the batch that a mark covers. It chooses the plan's band.
+// Rows is the size of the batch that a mark covers. The plan "auto" learns how
+// lengths depend on it, also for a count that it has not seen. It also chooses the
+// plan's band, where there are several.
 type Rows int
 
 func (Rows) markOption() {}
+
+// Expect is how long the work that a mark covers should take, up to 24 hours. 0 says
+// nothing. The plan "auto" corrects a steady error in it, and goes by what it has
+// seen itself for as long as that is better.
+type Expect time.Duration
+
+func (Expect) markOption() {}
 
 // Point is a place in the program whose waits take a similar time. Lengths are
 // learnt per point and band. A mark with no point uses one of its stream's own.
 type Point struct {
 	dev        *Device
 	name       string
+	tally      *pointTally
 	estimators []estimator // by band
 	err        error
 }
@@ -33,6 +45,7 @@ func (*Point) markOption() {}
 type estimator struct {
 	point string
 	band  plan.Band
+	tally *pointTally
 
 	mu       sync.Mutex
 	estimate predict.Estimate
@@ -55,11 +68,12 @@ func checkPointName(name string) error {
 	return nil
 }
 
-func newPoint(d *Device, name string, p plan.Plan) *Point {
+func newPoint(d *Device, name string, p plan.Plan, tally *pointTally) *Point {
 	bands := p.Bands()
-	point := &Point{dev: d, name: name, estimators: make([]estimator, len(bands))}
+	point := &Point{dev: d, name: name, tally: tally, estimators: make([]estimator, len(bands))}
 	for i, band := range bands {
-		point.estimators[i].point, point.estimators[i].band = name, band
+		e := &point.estimators[i]
+		e.point, e.band, e.tally = name, band, tally
 	}
 	return point
 }
@@ -78,7 +92,7 @@ func (d *Device) Point(name string) *Point {
 		if len(d.points) >= maxPoints {
 			return &Point{err: errs.New(gpuring.ErrLimit, "point %q is refused: device %v has %d, which is the most", name, d, maxPoints)}
 		}
-		p = newPoint(d, name, d.options.Plan)
+		p = newPoint(d, name, d.options.Plan, d.tallyFor(name, true))
 		d.points[name] = p
 	}
 	return p
@@ -90,7 +104,7 @@ func (p *Point) WithPlan(other plan.Plan) *Point {
 	if p.err != nil {
 		return p
 	}
-	return newPoint(p.dev, p.name, other)
+	return newPoint(p.dev, p.name, other, p.tally)
 }
 
 // Err returns why the point was refused, or nil. Mark fails with the same error.
@@ -98,30 +112,40 @@ func (p *Point) Err() error { return p.err }
 
 var errPoint = errs.New(gpuring.ErrInvalid, "the point is nil, or belongs to another device")
 
-// estimatorFor reads the optional arguments of Mark. Of two of a kind, the last counts.
-func (s *Stream) estimatorFor(options []MarkOption) (*estimator, error) {
-	estimators, rows := s.point.estimators, 0
+// description is what the optional arguments of Mark say.
+type description struct {
+	*estimator
+	told int64 // Expect, or failing that, less the Rows
+}
+
+// describe reads the optional arguments of Mark. Of two of a kind, the last counts.
+func (s *Stream) describe(options []MarkOption) (none description, _ error) {
+	estimators, rows, expect := s.point.estimators, 0, int64(0)
 	for _, option := range options {
 		switch o := option.(type) {
 		case Rows:
 			if rows = int(o); rows < 0 {
-				return nil, errs.New(gpuring.ErrInvalid, "a batch cannot have %d rows", rows)
+				return none, errs.New(gpuring.ErrInvalid, "a batch cannot have %d rows", rows)
+			}
+		case Expect:
+			if expect = int64(o); expect < 0 || expect > predict.MaxExpect {
+				return none, errs.New(gpuring.ErrInvalid, "work cannot be expected to take %v: give 0 to 24 hours", time.Duration(expect))
 			}
 		case *Point:
 			if o != nil && o.err != nil {
-				return nil, o.err
+				return none, o.err
 			}
 			if o == nil || o.dev != s.dev {
-				return nil, errPoint
+				return none, errPoint
 			}
 			estimators = o.estimators
 		default:
-			return nil, errPoint
+			return none, errPoint
 		}
 	}
 	band := len(estimators) - 1
 	for band > 0 && rows < estimators[band].band.MinRows {
 		band--
 	}
-	return &estimators[band], nil
+	return description{&estimators[band], cmp.Or(expect, -int64(rows))}, nil
 }

@@ -179,7 +179,7 @@ func (k *pollSet) conditions(fed bool) predict.Conditions {
 	d := k.dev
 	c := predict.Conditions{Streams: max(int(k.count.Load()), 1), Fed: fed, MaySpin: true}
 	if !d.loop.Virtual() {
-		c.Lateness = &loop.Lateness
+		c.Lateness, c.Turnover = &loop.Lateness, loop.Turnover
 		c.MaySpin = d.cpus >= 1.5 && float64(occupiedSeats.Load()) <= max(d.cpus/2, 1)
 	}
 	return c

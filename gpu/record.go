@@ -17,23 +17,23 @@ func (s *Stream) Mark(options ...MarkOption) (Mark, error) {
 }
 
 func (s *Stream) markAfter(options []MarkOption, work func(driver.Driver, driver.Stream) error) (Mark, error) {
-	estimator, err := s.estimatorFor(options)
+	described, err := s.describe(options)
 	if err == nil {
 		_, err = s.check()
 	}
 	if err != nil {
 		return Mark{}, err
 	}
-	return s.record(nil, estimator, work)
+	return s.record(nil, described, work)
 }
 
 // record makes a mark. It runs work, if there is any, once the mark is sure of its event.
-func (s *Stream) record(done <-chan struct{}, estimator *estimator, work func(driver.Driver, driver.Stream) error) (Mark, error) {
+func (s *Stream) record(done <-chan struct{}, described description, work func(driver.Driver, driver.Stream) error) (Mark, error) {
 	callSlot, now, err := s.begin(done)
 	if err != nil {
 		return Mark{}, err
 	}
-	d, seq := s.dev, s.last+1
+	d, seq, estimator := s.dev, s.last+1, described.estimator
 	defer s.end(callSlot)
 
 	if estimator.band.Park == plan.Block {
@@ -50,6 +50,7 @@ func (s *Stream) record(done <-chan struct{}, estimator *estimator, work func(dr
 		return Mark{}, d.checked(err)
 	}
 	if work != nil {
+		s.launching(now)
 		err = d.checked(s.runUncaptured(work))
 		now = d.loop.Now()
 	}
@@ -62,16 +63,27 @@ func (s *Stream) record(done <-chan struct{}, estimator *estimator, work func(dr
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	next := pendingMark{event: event, estimator: estimator, told: described.told, recordedAt: now}
+	if s.unmarked.Load() {
+		next.launchedAt = s.launchedAt
+	}
 	if err == nil {
 		err = s.err()
 		s.unmarked.Store(err != nil)
 	}
 	if err != nil {
-		s.recycle(&pendingMark{event: event, estimator: estimator})
+		s.recycle(&next)
 		return Mark{}, err
 	}
-	s.push(pendingMark{event: event, estimator: estimator, recordedAt: now})
+	s.push(next)
 	return Mark{s, seq}, nil
+}
+
+// launching notes when the work of the next mark began. It needs the right to submit.
+func (s *Stream) launching(now int64) {
+	if !s.unmarked.Load() {
+		s.launchedAt = now
+	}
 }
 
 // runUncaptured needs the right to submit.

@@ -25,6 +25,7 @@ type Stream struct {
 	// it can be cancelled. The next fields are its holder's.
 	submit     chan struct{}
 	launch     *driver.Launch
+	launchedAt int64 // the first work since the last mark
 	lastWorded uint64
 	retired    bool
 
@@ -57,6 +58,8 @@ type Stream struct {
 	forecast       forecast
 	bell           bellState
 	lastEnd        int64  // when the last watched mark ended
+	returned       int64  // when the last wait ended
+	rested         int64  // and the last that found its work pending
 	sought         uint64 // the newest mark that was ever awaited, or done
 	movedAt        int64  // when a mark last ended, or sought last left done
 	stalled        bool
@@ -190,11 +193,12 @@ func (s *Stream) enqueue(fn func(driver.Driver, driver.Stream) error) error {
 	if !s.takesWork() {
 		return errTakesNoWork
 	}
-	slot, _, err := s.begin(nil)
+	slot, now, err := s.begin(nil)
 	if err != nil {
 		return err
 	}
 	defer s.end(slot)
+	s.launching(now)
 	defer s.unmarked.Store(true)
 	return s.dev.checked(fn(s.dev.driver, s.handle))
 }

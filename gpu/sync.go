@@ -8,7 +8,6 @@ import (
 
 	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/internal/loop"
-	"github.com/gpuring/gpuring/internal/predict"
 	"github.com/gpuring/gpuring/internal/sys"
 	"github.com/gpuring/gpuring/plan"
 )
@@ -24,7 +23,7 @@ func (s *Stream) Sync(ctx context.Context, options ...MarkOption) error {
 	if ctx == nil {
 		return loop.ErrNilContext
 	}
-	estimator, err := s.estimatorFor(options)
+	described, err := s.describe(options)
 	if err != nil {
 		return err
 	}
@@ -36,9 +35,9 @@ func (s *Stream) Sync(ctx context.Context, options ...MarkOption) error {
 	_, timed := ctx.Deadline()
 	var first marking
 	if done != nil && !local && (timed && !d.loop.Virtual() && d.loop.MayBlock() == nil || d.limiter.oldest(callSlots|querySlots, d.loop.Now()) >= waitDoubt) {
-		first = s.markElsewhere(done, estimator)
+		first = s.markElsewhere(done, described)
 	} else {
-		first = s.markUnlessIdle(done, estimator)
+		first = s.markUnlessIdle(done, described)
 	}
 	switch d.tell(&first.owed); {
 	case first.err == nil:
@@ -56,11 +55,11 @@ type marking struct {
 	err  error
 }
 
-func (s *Stream) markUnlessIdle(done <-chan struct{}, e *estimator) marking {
-	if first, idle := s.endIfIdle(e); idle {
+func (s *Stream) markUnlessIdle(done <-chan struct{}, described description) marking {
+	if first, idle := s.endIfIdle(described.estimator); idle {
 		return first
 	}
-	m, err := s.record(done, e, nil)
+	m, err := s.record(done, described, nil)
 	return marking{seq: m.seq, err: err}
 }
 
@@ -81,13 +80,14 @@ func (s *Stream) endIfIdle(e *estimator) (first marking, idle bool) {
 	d.loop.Waits[loop.MarkWait].Add(1)
 	d.tally.served[bySeat].Add(1)
 	d.tally.waited.Observe(0)
-	if first.owed = (report{e, predict.Blocked(now, now)}); e.band.Park != plan.Block {
-		var w predict.Wait
-		e.mu.Lock()
-		defer e.mu.Unlock()
-		w.Begin(now, now, &e.band, &e.estimate, predict.Means{})
-		w.Wake(now, false)
-		first.owed.Report, _ = w.Done(now, &e.estimate)
+	s.mu.Lock()
+	s.returned = now
+	s.mu.Unlock()
+	e.mu.Lock()
+	first.owed = report{e, e.estimate.Idle(&e.band)}
+	e.mu.Unlock()
+	if e.band.Park != plan.Block {
+		e.tally.count(&first.owed.Report)
 	}
 	return first, true
 }
@@ -121,13 +121,13 @@ func (s *Stream) idle(now int64) bool {
 type handover struct {
 	stream    *Stream
 	done      <-chan struct{}
-	estimator *estimator
+	described description
 	startedAt atomic.Int64
 	result    chan marking
 	runFn     func()
 }
 
-func (s *Stream) markElsewhere(done <-chan struct{}, e *estimator) (first marking) {
+func (s *Stream) markElsewhere(done <-chan struct{}, described description) (first marking) {
 	s.mu.Lock()
 	h, _ := pop(&s.spareHandovers)
 	s.mu.Unlock()
@@ -135,7 +135,7 @@ func (s *Stream) markElsewhere(done <-chan struct{}, e *estimator) (first markin
 		h = &handover{stream: s, result: make(chan marking, 1)}
 		h.runFn = h.run
 	}
-	h.done, h.estimator = done, e
+	h.done, h.described = done, described
 	h.startedAt.Store(0)
 	go h.runFn()
 
@@ -164,5 +164,5 @@ func (s *Stream) markElsewhere(done <-chan struct{}, e *estimator) (first markin
 
 func (h *handover) run() {
 	h.startedAt.Store(sys.Now())
-	h.result <- h.stream.markUnlessIdle(h.done, h.estimator)
+	h.result <- h.stream.markUnlessIdle(h.done, h.described)
 }

@@ -47,7 +47,7 @@ const wordBackstop = int64(10 * time.Millisecond)
 // as they do a mark's; with no Point it learns its own pace. It fails as AllocHost
 // does, and with gpuring.ErrNoLoop.
 func (s *Stream) NewWord(options ...MarkOption) (*Word, error) {
-	at, err := s.estimatorFor(options)
+	described, err := s.describe(options)
 	if err == nil {
 		err = s.err()
 	}
@@ -57,6 +57,7 @@ func (s *Stream) NewWord(options ...MarkOption) (*Word, error) {
 	if err != nil {
 		return nil, err
 	}
+	at := described.estimator
 	if at.point == "" {
 		at = &estimator{band: at.band}
 	}
@@ -176,7 +177,7 @@ func (w *wordReader) begin(now int64) {
 	start, _, _ := w.pace(now)
 	t := w.estimator
 	t.mu.Lock()
-	w.wait.Begin(now, start, &t.band, &t.estimate, predict.Means{Word: t.band.Park == plan.Flag})
+	w.wait.Begin(now, predict.Work{Start: start}, &t.band, &t.estimate, predict.Means{Word: t.band.Park == plan.Flag})
 	t.mu.Unlock()
 	w.begun, w.step = true, predict.Step{}
 	if from, to := w.wait.Expected(); from <= to && to-from <= sharp {

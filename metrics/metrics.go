@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"time"
 	"unicode/utf8"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -19,6 +20,7 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/plan"
 	"github.com/gpuring/gpuring/reactor"
 )
 
@@ -40,7 +42,10 @@ func Device(name string, d *gpu.Device) prometheus.Collector {
 	if d == nil {
 		return invalid{errs.New(gpuring.ErrInvalid, "the device for the metrics %q is nil", name)}
 	}
-	return &collector{"device", cmp.Or(name, d.String()), func(out scrape) { deviceSeries(out, d.Info(), d.Stats(), d.Health()) }}
+	return &collector{"device", cmp.Or(name, d.String()), func(out scrape) {
+		deviceSeries(out, d.Info(), d.Stats(), d.Health())
+		pointSeries(out, d.PointStats())
+	}}
 }
 
 func reactorSeries(out scrape, s reactor.Stats) {
@@ -91,6 +96,24 @@ func deviceSeries(out scrape, info gpu.Info, s gpu.Stats, h gpu.Health) {
 	out.counter("caller_wakeups_total", "Sleeps that have ended, of callers that wait on their own threads.", float64(s.Wakeups))
 	out.counter("caller_asleep_seconds_total", "Time in those sleeps.", s.Asleep.Seconds())
 	out.histogram("wait_seconds", "How long waits took.", s.WaitTime)
+}
+
+func pointSeries(out scrape, points []gpu.PointStats) {
+	bounds, seen := gpu.LatenessBounds(), map[string]bool{}
+	for _, p := range points {
+		if seen[text(p.Name)] { // one name spells out another's bad bytes, and a twin would spoil the scrape
+			continue
+		}
+		seen[text(p.Name)] = true
+		out.buckets("lateness_seconds", "At most how long after the end of their work waits saw it.",
+			p.Lateness.Counts[:], func(i int) time.Duration { return bounds[i] }, p.Lateness.Sum, "point", p.Name)
+		out.counter("waiting_cpu_seconds_total", "CPU time spent on spinning and waking.", p.CPU.Seconds(), "point", p.Name)
+		for cause, n := range map[plan.Cause]uint64{
+			plan.Surprise: p.Surprises, plan.LateWakeup: p.LateWakeups, plan.BusyLoop: p.BusyLoops, plan.SlowBell: p.Bells,
+		} {
+			out.counter("late_waits_total", "Waits that may have been late, by why.", float64(n), "point", p.Name, "cause", cause.String())
+		}
+	}
 }
 
 func bit(set bool) float64 {
@@ -145,17 +168,21 @@ func (s scrape) counter(metric, help string, value float64, labels ...string) {
 }
 
 func (s scrape) histogram(metric, help string, h reactor.Histogram) {
+	s.buckets(metric, help, h.Counts[:], h.Bound, h.Sum)
+}
+
+func (s scrape) buckets(metric, help string, counts []uint64, bound func(int) time.Duration, sum time.Duration, labels ...string) {
 	var count uint64
-	buckets := make(map[float64]uint64, len(h.Counts))
-	for i, n := range h.Counts {
+	buckets := make(map[float64]uint64, len(counts))
+	for i, n := range counts {
 		count += n
-		if i < len(h.Counts)-1 { // the last is +Inf, which Prometheus takes from the count
+		if i < len(counts)-1 { // the last is +Inf, which Prometheus takes from the count
 			// One division rounds once, so a bound prints as its exact decimal.
-			buckets[float64(h.Bound(i))/1e9] = count
+			buckets[float64(bound(i))/1e9] = count
 		}
 	}
-	desc, _ := s.desc(metric, help, nil)
-	s.to <- prometheus.MustNewConstHistogram(desc, count, h.Sum.Seconds(), buckets)
+	desc, values := s.desc(metric, help, labels)
+	s.to <- prometheus.MustNewConstHistogram(desc, count, sum.Seconds(), buckets, values...)
 }
 
 // text makes s valid UTF-8, which a label must be. It spells bad bytes out, so

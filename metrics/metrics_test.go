@@ -69,6 +69,8 @@ var families = []string{
 	"gpuring_device_caller_wakeups_total counter",
 	"gpuring_device_health gauge",
 	"gpuring_device_info gauge",
+	"gpuring_device_late_waits_total counter",
+	"gpuring_device_lateness_seconds histogram",
 	"gpuring_device_oldest_wait_seconds gauge",
 	"gpuring_device_pending_marks gauge",
 	"gpuring_device_pending_waits gauge",
@@ -76,6 +78,7 @@ var families = []string{
 	"gpuring_device_stalls_total counter",
 	"gpuring_device_streams gauge",
 	"gpuring_device_wait_seconds histogram",
+	"gpuring_device_waiting_cpu_seconds_total counter",
 	"gpuring_device_waits_total counter",
 	"gpuring_reactor_callbacks_total counter",
 	"gpuring_reactor_fallback gauge",
@@ -109,6 +112,26 @@ func TestTheNamesArePinnedLintedAndDocumented(t *testing.T) {
 	for _, family := range families {
 		name, kind, _ := strings.Cut(family, " ")
 		assert.True(t, strings.Contains(string(manual), "| `"+name+"` | "+kind+" |"), family)
+	}
+}
+
+func TestEachPointHasItsSeries(t *testing.T) {
+	p := gpu.PointStats{Name: "a\"\n\xff", CPU: 2 * time.Second, Surprises: 3, LateWakeups: 4, BusyLoops: 5, Bells: 6}
+	p.Lateness.Counts[5], p.Lateness.Counts[6], p.Lateness.Sum = 7, 8, 9*time.Second
+	twin := gpu.PointStats{Name: "a\"\n\\xff"}
+	got := samples(t, registry(&collector{"device", "d", func(out scrape) { pointSeries(out, []gpu.PointStats{p, twin}) }}))
+	const labels = `device="d",point="a\"\n\\xff"`
+	for series, want := range map[string]float64{
+		"device_waiting_cpu_seconds_total{" + labels + "}":            2,
+		`device_late_waits_total{cause="surprise",` + labels + "}":    3,
+		`device_late_waits_total{cause="late_wakeup",` + labels + "}": 4,
+		`device_late_waits_total{cause="busy_loop",` + labels + "}":   5,
+		`device_late_waits_total{cause="bell",` + labels + "}":        6,
+		"device_lateness_seconds_bucket{" + labels + `,le="5e-05"}`:   7,
+		"device_lateness_seconds_count{" + labels + "}":               15,
+		"device_lateness_seconds_sum{" + labels + "}":                 9,
+	} {
+		assert.Equal(t, want, got[series], series)
 	}
 }
 

@@ -195,7 +195,7 @@ func TestBenchFieldsAreFixed(t *testing.T) {
 				require.LessOrEqual(t, r["ideal_share"], 1.0, r)
 			}
 			if r["backend"] != "none" {
-				fields += " wakeups_per_s plan adopted"
+				fields += " wakeups_per_s stats_cpu_cores stats_late_p99_us plan adopted"
 			}
 			if r["backend"] != "none" && r["loop_share"] != nil { // on a loaded host no wait may be pending
 				fields += " loop_share"

@@ -58,6 +58,11 @@ const (
 	yieldHides = int64(300 * time.Microsecond)
 )
 
+// Turnover is the mean time between the wake-ups of other threads that a sleeper
+// causes: in each time slice, the monitor's, and a spare thread's as it yields,
+// which spins for as long again.
+const Turnover = timeSlice / 3
+
 // Yield lets other goroutines run on this thread.
 func (a *Alarm) Yield(now int64) {
 	runtime.Gosched()

@@ -51,7 +51,6 @@ type Estimate struct {
 	lesson    lesson
 	waits     int64
 	scale     int64 // the mean length
-	returned  int64
 	objective objective
 	tracks    [origins]track
 	told      *toldEstimate // nil until a length or rows are given

@@ -118,7 +118,7 @@ func (h *host) wait(s workload.Step) (r plan.Report, late, cpu time.Duration) {
 	}
 
 	var w predict.Wait
-	w.BeginWork(h.now, work, &h.band, e, predict.Means{})
+	w.Begin(h.now, work, &h.band, e, predict.Means{})
 	h.record('b', h.now, work.Launched, 0)
 	for w.Wake(h.now, false); h.now < end; w.Wake(h.now, false) {
 		sleep := w.Pending(h.now, h.conditions).At - h.now

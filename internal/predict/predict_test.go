@@ -63,7 +63,7 @@ func TestWorkThatWasSeenPendingIsNeverImmediate(t *testing.T) {
 	for _, text := range []string{"poll+predict", "flag+predict", "bell+predict"} {
 		s := newScene(t, text)
 		var w predict.Wait
-		w.Begin(s.now, s.now, &s.band, &s.estimate, s.means)
+		w.Begin(s.now, predict.Work{Start: s.now}, &s.band, &s.estimate, s.means)
 		require.True(t, w.Wake(s.now, false))
 		w.Pending(s.now, s.conditions)
 		r, _ := w.Done(s.now+int64(ms), &s.estimate)

@@ -175,7 +175,7 @@ func TestReferenceCases(t *testing.T) {
 	} {
 		bothWays(t, c, func(t *testing.T, r plan.Report, took time.Duration) {
 			require.LessOrEqual(t, took-c.work, r.Lateness)
-			r.Lateness, r.Cause, r.CPU = 0, 0, 0 // these depend on how each of the two spins
+			r.Lateness, r.Cause, r.CPU = 0, 0, 0          // these depend on how each of the two spins
 			if c.overshoot > 0 && r.Slept == c.sleep-us { // on the device a callback is what holds the loop up
 				r.Slept = want.Slept
 			}

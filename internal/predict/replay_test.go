@@ -186,7 +186,7 @@ func TestAWarmWaitAllocatesNothing(t *testing.T) {
 	require.Zero(t, allocs.Warm(100, func() {
 		rows := int(now % 50)
 		end := now + int64(ms) + int64(rows)*int64(30*us)
-		w.BeginWork(now, predict.Work{Start: now, Rows: rows}, &band, &e, predict.Means{})
+		w.Begin(now, predict.Work{Start: now, Rows: rows}, &band, &e, predict.Means{})
 		for w.Wake(now, false); now < end; w.Wake(now, false) {
 			now = w.Pending(now, predict.Conditions{Streams: 1, MaySpin: true}).At + 1001
 		}

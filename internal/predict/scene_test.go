@@ -66,7 +66,7 @@ func (s *scene) teach(samples ...time.Duration) *scene {
 func (s *scene) wait(work time.Duration) (a account) {
 	var w predict.Wait
 	began, end := s.now, s.now+int64(work)
-	w.Begin(began, began, &s.band, &s.estimate, s.means)
+	w.Begin(began, predict.Work{Start: began}, &s.band, &s.estimate, s.means)
 	belled, signalled := false, false
 	for range 1_000_000 {
 		if w.Wake(s.now, signalled) {

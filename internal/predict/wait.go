@@ -78,13 +78,8 @@ const MaxExpect = int64(24 * time.Hour)
 // backoff replaces a spin where there is no core to spare.
 const backoff = 20 * us
 
-// Begin starts a wait, at now, for work that began to run at start. It keeps band.
-func (w *Wait) Begin(now, start int64, band *plan.Band, e *Estimate, means Means) {
-	w.BeginWork(now, Work{Start: start, Returned: e.returned, Rested: e.returned}, band, e, means)
-}
-
-// BeginWork is Begin for a caller that knows more of the work.
-func (w *Wait) BeginWork(now int64, work Work, band *plan.Band, e *Estimate, means Means) {
+// Begin starts a wait. It keeps band.
+func (w *Wait) Begin(now int64, work Work, band *plan.Band, e *Estimate, means Means) {
 	w.progress, w.forecast.count = progress{}, 0
 	w.band, w.means, w.least = band, means, -1
 	w.began, w.start = now, min(work.Start, now)
@@ -259,6 +254,18 @@ func Blocked(began, now int64) plan.Report {
 	return plan.Report{Park: plan.Block, Outcome: plan.Blocked, Waited: time.Duration(now - began), Blocks: 1}
 }
 
+// Idle returns the report of a wait for a stream that had no work, and learns from it.
+func (e *Estimate) Idle(band *plan.Band) plan.Report {
+	if band.Park == plan.Block {
+		return Blocked(0, 0)
+	}
+	sampled := band.Predict.Window > 0
+	if sampled {
+		e.add(0)
+	}
+	return plan.Report{Park: band.Park, Outcome: plan.Immediate, Queries: 1, Sampled: sampled, Exact: sampled}
+}
+
 // Expected returns the span in which the work should end, or an empty one.
 func (w *Wait) Expected() (from, to int64) {
 	const grace = 25 * us
@@ -276,7 +283,6 @@ func (w *Wait) Expected() (from, to int64) {
 func (w *Wait) doneAuto(now int64, e *Estimate) int64 {
 	r, l := &w.report, &w.lesson
 	l.pending, l.done, l.end = min(w.seenAt, now), now, w.likelyEnd(now)
-	e.returned = now
 	r.Sample = time.Duration(l.end - w.start)
 	if !w.pended { // what is learnt is the length of work that has to be waited for
 		r.Sample = 0

@@ -163,6 +163,8 @@ type Counters struct {
 	ByLoop, ByCallers, Wakeups uint64
 	SimCPU                     time.Duration // of the simulated device's own thread
 	Filled                     time.Duration
+	WaitingCPU                 time.Duration // by the library's own account, as is Lateness
+	Lateness                   gpu.Lateness
 }
 
 // Counters reads the totals. It may allocate.
@@ -173,6 +175,7 @@ func (d *Device) Counters() Counters {
 	}
 	if d.gpu != nil {
 		s := d.gpu.Stats()
+		c.WaitingCPU, c.Lateness = s.Waiting.CPU, s.Waiting.Lateness
 		c.ByLoop, c.ByCallers = s.ServedByLoop, s.ServedByCallers
 		c.Wakeups = s.Wakeups + d.gpu.Reactor().Stats().Wakeups
 	}
@@ -181,7 +184,12 @@ func (d *Device) Counters() Counters {
 
 // Since returns how far the totals have grown.
 func (c Counters) Since(old Counters) Counters {
+	for i, n := range old.Lateness.Counts {
+		c.Lateness.Counts[i] -= n
+	}
+	c.Lateness.Sum -= old.Lateness.Sum
 	return Counters{
+		WaitingCPU: c.WaitingCPU - old.WaitingCPU, Lateness: c.Lateness,
 		ByLoop: c.ByLoop - old.ByLoop, ByCallers: c.ByCallers - old.ByCallers, Wakeups: c.Wakeups - old.Wakeups,
 		SimCPU: c.SimCPU - old.SimCPU, Filled: c.Filled - old.Filled,
 	}

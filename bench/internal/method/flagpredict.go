@@ -55,7 +55,7 @@ func (w *flagPredict) arrived(slot int) bool {
 func (w *flagPredict) wait(slot int) error {
 	var wait predict.Wait
 	now := sys.Now()
-	wait.Begin(now, now, &w.band, &w.estimate, predict.Means{Word: w.word != nil})
+	wait.Begin(now, predict.Work{Start: now}, &w.band, &w.estimate, predict.Means{Word: w.word != nil})
 	for ; ; now = sys.Now() {
 		if wait.Wake(now, w.arrived(slot)) {
 			if done, err := w.s.driver.Query(w.s.events[slot]); done || err != nil {

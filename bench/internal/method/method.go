@@ -37,6 +37,7 @@ var All = []Method{
 	{Name: "wait", ours: wait},
 	{Name: "ondone", ours: onDone, NeedsLoop: true},
 	{Name: "wait-rows", ours: telling(pointAndRows), Told: true},
+	{Name: "wait-expect", ours: telling(expectedLength), Told: true},
 	{Name: "fill", ours: filling(fill.Options{}), NeedsLoop: true, Fills: true},
 	{Name: "fill-blind", ours: filling(fill.Options{IgnoreDeadlines: true}), NeedsLoop: true, Fills: true},
 	{Name: Spin, rival: newSpin},

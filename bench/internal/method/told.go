@@ -24,3 +24,7 @@ func pointAndRows(s *ourStream, step *workload.Step) (gpu.Mark, error) {
 	}
 	return s.Mark(s.points[step.Kind], gpu.Rows(step.Rows))
 }
+
+func expectedLength(s *ourStream, step *workload.Step) (gpu.Mark, error) {
+	return s.Mark(gpu.Expect(step.Length))
+}

@@ -23,8 +23,9 @@ func turns(backend string, rates ...float64) (replies []worker.Reply) {
 			Device: "cuda", Card: "a card", Backend: backend, Cores: 4, Threads: 10 + i, DriverThreads: 3,
 			Outcome: load.Outcome{Rate: rate, Ideal: 1000, LateP50: 1500, LateP99: 9000},
 			Wall:    2 * time.Second, CPU: time.Duration(i+1) * 100 * time.Millisecond,
-			Counters: method.Counters{ByLoop: 1, ByCallers: 3, Wakeups: 50, Filled: time.Second},
+			Counters: method.Counters{ByLoop: 1, ByCallers: 3, Wakeups: 50, Filled: time.Second, WaitingCPU: time.Second / 10},
 		})
+		replies[i].Counters.Lateness.Counts[5] = 4
 	}
 	return replies
 }
@@ -40,6 +41,7 @@ func TestRowsAreMediansAndRatiosAreTakenByRound(t *testing.T) {
 		Scenario: "fill", Method: "fill", Device: "cuda", Backend: "epoll", Card: "a card", Cores: 4, Rounds: 3, Streams: 1,
 		StepsPerS: 200, CPUCores: 0.1, LateP50: 1.5, LateP99: 9, Threads: 12, OwnThreads: 9,
 		IdealShare: new(0.2), VsSpin: new(0.9), LoopShare: new(0.25), Wakeups: new(25.0), FillShare: new(0.5),
+		StatsCores: new(0.05), StatsLate: new(50.0),
 	}, rows[0])
 	require.Nil(t, rows[1].Wakeups)
 	require.Nil(t, rows[1].LoopShare)

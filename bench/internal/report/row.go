@@ -39,6 +39,8 @@ type Row struct {
 	VsSpin     *float64 `json:"vs_spin,omitempty"`
 	LoopShare  *float64 `json:"loop_share,omitempty"`
 	Wakeups    *float64 `json:"wakeups_per_s,omitempty"`
+	StatsCores *float64 `json:"stats_cpu_cores,omitempty"`
+	StatsLate  *float64 `json:"stats_late_p99_us,omitempty"`
 	FillShare  *float64 `json:"fill_share,omitempty"`
 	SimCores   *float64 `json:"sim_cpu_cores,omitempty"`
 
@@ -86,6 +88,8 @@ func NewRow(s load.Scenario, methodName string, turns, spin []worker.Reply) Row 
 	}
 	if r.ours() {
 		r.Wakeups = perSecond(func(t worker.Reply) float64 { return float64(t.Counters.Wakeups) })
+		r.StatsCores = perSecond(func(t worker.Reply) float64 { return t.Counters.WaitingCPU.Seconds() })
+		r.StatsLate = over(func(_ int, t worker.Reply) float64 { return micros(t.Counters.Lateness.Quantile(0.99)) })
 		r.LoopShare = over(func(_ int, t worker.Reply) float64 {
 			return float64(t.Counters.ByLoop) / float64(t.Counters.ByLoop+t.Counters.ByCallers)
 		})
