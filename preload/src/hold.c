@@ -7,10 +7,10 @@
 #include "preload.h"
 
 enum {
-  MARK_EVERY = 64, // with HOLD_MARKS, 910 operations
-  FIRST_MARK = 2 * MARK_EVERY,
-  FEWEST_MARKS = 4,
-  LEVEL_MARKS = 32, // so many in a row, far behind and never held, mean that the queue is shorter
+  MARK_EVERY = 128, // with HOLD_MARKS, at most 896 of the program's operations are queued
+  FEWEST_MARKS = 2,
+  LEVEL_MARKS = 16,   // so many in a row, with the stream far behind but no further, mean a shorter queue
+  LIMIT_LASTS = 1024, // marks, after which that is found out anew
 };
 
 // The queued work may be waiting for the very launch that is held, so a hold
@@ -32,7 +32,7 @@ static void drop_oldest(struct marks *m) {
 void marks_reset(struct marks *m) {
   if (atomic_exchange(&m->taken, true)) return; // the next owner finds them done or dead
   while (m->count) drop_oldest(m);
-  m->limit = m->behind = m->deepest = 0;
+  m->limit_lasts = m->deepest = 0;
   m->pace = 0;
   m->expired = false;
   m->taken = false;
@@ -55,13 +55,19 @@ static void drop_done(struct marks *m) {
 // Launches with large arguments, and graphs, fill the queue sooner. The driver
 // then holds them itself, and the count of pending marks stays level.
 static unsigned limit_of(struct marks *m) {
-  if (m->count + 1 < FEWEST_MARKS) m->behind = m->deepest = 0;
-  if (m->count > m->deepest) m->deepest = m->count;
-  if (++m->behind > LEVEL_MARKS) {
-    m->limit = (unsigned)clamp((int64_t)m->deepest - 1, FEWEST_MARKS, HOLD_MARKS);
-    m->behind = m->deepest = 0;
+  if (m->limit_lasts) {
+    m->limit_lasts--;
+    return m->limit;
   }
-  return m->limit ? m->limit : HOLD_MARKS;
+  if (m->count < FEWEST_MARKS || m->count > m->deepest) {
+    m->deepest = m->count;
+    m->level = 0;
+  } else if (++m->level == LEVEL_MARKS) {
+    m->limit = m->deepest > FEWEST_MARKS ? m->deepest - 1 : FEWEST_MARKS;
+    m->limit_lasts = LIMIT_LASTS;
+    m->deepest = 0;
+  }
+  return HOLD_MARKS;
 }
 
 static void report_hold(struct call *call, int64_t end, int64_t cpu, bool expired) {
@@ -82,7 +88,7 @@ static void hold(struct call *call, struct marks *m, unsigned limit) {
     drop_done(m);
   }
   sleep_end(t);
-  m->behind = m->deepest = 0;
+  m->deepest = 0;
   report_hold(call, at, clock_ns(CLOCK_THREAD_CPUTIME_ID) - cpu, m->expired);
 }
 
@@ -107,7 +113,7 @@ static void mark(struct call *call, struct marks *m, handle h, struct scope *sco
 
 void hold_if_far_ahead(struct call *call, struct stream *s, handle h) {
   uint64_t queued = s->queued;
-  if (queued - s->synced < FIRST_MARK || queued - s->marks.queued < MARK_EVERY) return;
+  if (queued - s->synced < MARK_EVERY || queued - s->marks.queued < MARK_EVERY) return;
   if (frees_in_driver || atomic_exchange(&s->marks.taken, true)) return;
   struct scope scope;
   s->marks.queued = queued;

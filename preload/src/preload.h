@@ -194,7 +194,7 @@ void events_after_fork(void);
 
 // Streams.
 
-enum { HOLD_MARKS = 14 };
+enum { HOLD_MARKS = 6 };
 
 // The events that show how far a stream is behind. They belong to whoever set taken.
 struct marks {
@@ -202,8 +202,8 @@ struct marks {
   _Atomic uint64_t queued;         // the stream's, at the last mark
   struct event events[HOLD_MARKS]; // a ring, oldest first
   unsigned first, count;
-  unsigned limit;            // launches are held at this count; 0 for HOLD_MARKS
-  unsigned behind, deepest;  // marks made in a row while far behind and not held, and the most pending
+  unsigned limit, limit_lasts; // a lower count at which launches are held, and for how many marks
+  unsigned deepest, level;     // the most that were pending with no hold, and the marks since
   int64_t moved, pace;       // when a mark was last seen done, and how long one takes
   bool expired;              // a hold ran out, and the stream has not moved since
 };

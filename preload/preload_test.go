@@ -1,0 +1,219 @@
+package preload_test
+
+import (
+	"debug/elf"
+	"encoding/json"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpuring/gpuring/internal/driver/native"
+	"github.com/gpuring/gpuring/internal/testing/standin"
+)
+
+// scratch holds what is built once for all tests.
+var scratch string
+
+func TestMain(m *testing.M) {
+	var err error
+	if scratch, err = os.MkdirTemp("", "gpuring-preload-"); err != nil {
+		panic(err)
+	}
+	status := m.Run()
+	_ = os.RemoveAll(scratch)
+	os.Exit(status)
+}
+
+func run(t *testing.T, env []string, command ...string) string {
+	t.Helper()
+	cmd := exec.Command(command[0], command[1:]...)
+	cmd.Env = append(os.Environ(), env...)
+	out, err := cmd.CombinedOutput()
+	require.NoError(t, err, "%v\n%s", command, out)
+	return string(out)
+}
+
+func needCompiler(t *testing.T) {
+	t.Helper()
+	if _, err := exec.LookPath("cc"); err != nil || os.Getenv("GPURING_TEST_EMULATED") != "" {
+		t.Skip("needs a C compiler for this machine")
+	}
+}
+
+var built sync.Map
+
+// compile runs cc once for each name. Arguments are split at spaces, and may be patterns.
+func compile(t *testing.T, name, arguments string) string {
+	t.Helper()
+	needCompiler(t)
+	path := filepath.Join(scratch, name)
+	if _, done := built.Load(name); !done {
+		run(t, nil, "sh", "-c", `cc -Wall -Wextra -Werror -o "$0" `+arguments, path)
+		built.Store(name, true)
+	}
+	return path
+}
+
+const (
+	librarySources = " -shared -fPIC src/*.c -ldl -lpthread"
+	caseSources    = " -std=gnu11 testdata/rig.c testdata/waits.c testdata/threads.c testdata/processes.c -ldl -lpthread"
+)
+
+func library(t *testing.T) string { return compile(t, "libgpuring-preload.so", "-O2"+librarySources) }
+
+func cases(t *testing.T) string { return compile(t, "cases", caseSources) }
+
+// driver returns the variable by which a program finds a vendor's stand-in.
+func driver(t *testing.T, vendor native.Vendor, without ...string) string {
+	t.Helper()
+	needCompiler(t)
+	path, err := standin.Build(vendor, without...)
+	require.NoError(t, err)
+	dir := t.TempDir()
+	require.NoError(t, os.Symlink(path, filepath.Join(dir, [...]string{native.CUDA: "libcuda.so.1", native.HIP: "libamdhip64.so.7"}[vendor])))
+	return "LD_LIBRARY_PATH=" + dir
+}
+
+// runCases runs every case but those named with_..., which need more in their environment.
+func runCases(t *testing.T, program, preload, route string, env ...string) {
+	env = append(env, "LD_PRELOAD="+preload, driver(t, native.CUDA))
+	names := strings.Fields(run(t, nil, cases(t)))
+	require.Contains(t, names, "every_wait_sleeps")
+	for _, name := range names {
+		if !strings.HasPrefix(name, "with_") {
+			t.Run(name, func(t *testing.T) { assert.Empty(t, run(t, env, program, name, route)) })
+		}
+	}
+}
+
+func TestCases(t *testing.T) {
+	for _, route := range []string{"link", "dlsym", "address", "per-thread"} {
+		t.Run(route, func(t *testing.T) { runCases(t, cases(t), library(t), route) })
+	}
+}
+
+func TestCasesUnderSanitizers(t *testing.T) {
+	for _, s := range []struct{ name, runtime string }{{"address,undefined", "libasan.so"}, {"thread", "libtsan.so"}} {
+		t.Run(s.name, func(t *testing.T) {
+			flags := "-O1 -g -fno-sanitize-recover=all -fsanitize=" + s.name
+			program := compile(t, "cases-"+s.name, flags+caseSources)
+			first := strings.TrimSpace(run(t, nil, "cc", "-print-file-name="+s.runtime))
+			runCases(t, program, first+" "+compile(t, s.name+".so", flags+librarySources), "address",
+				"ASAN_OPTIONS=detect_leaks=0", "TSAN_OPTIONS=halt_on_error=1:atexit_sleep_ms=0:report_thread_leaks=0")
+		})
+	}
+}
+
+func TestCasesInOtherSurroundings(t *testing.T) {
+	ours, neighbour := library(t), compile(t, "neighbour.so", "-shared -fPIC testdata/neighbour.c -ldl")
+	unoptimised := compile(t, "unoptimised.so", "-O0"+librarySources)
+	current := driver(t, native.CUDA)
+	old := driver(t, native.CUDA, "cuCtxRecordEvent", "cuCtxGetId")
+	const beside = "with_a_neighbour_both_are_called"
+	for name, c := range map[string]struct{ name, route, preload, driver, more string }{
+		"observing":               {"with_observe_nothing_changes", "address", ours, current, "GPURING_RUN_OBSERVE=1"},
+		"a lateness objective":    {"every_wait_sleeps", "address", ours, current, "GPURING_RUN_LATE_US=5000"},
+		"a CPU objective":         {"every_wait_sleeps", "address", ours, current, "GPURING_RUN_CPU=0.05"},
+		"a malformed setting":     {"every_wait_sleeps", "address", ours, current, "GPURING_RUN_OBSERVE=1x"},
+		"another token":           {"with_other_memory_nothing_is_written", "dlsym", ours, current, "GPURING_RUN_TOKEN=tok"},
+		"memory that can shrink":  {"with_other_memory_nothing_is_written", "dlsym", ours, current, "UNSEALED=1"},
+		"waits on CUDA 11":        {"every_wait_sleeps", "dlsym", ours, old, ""},
+		"resets on CUDA 11":       {"events_go_with_their_context", "dlsym", ours, old, ""},
+		"captures on CUDA 11":     {"a_capture_that_begins_during_a_wait_is_unharmed", "dlsym", ours, old, ""},
+		"a neighbour before":      {beside, "link", neighbour + " " + ours, current, ""},
+		"a neighbour after":       {beside, "link", ours + " " + neighbour, current, ""},
+		"one that uses a handle":  {beside, "link", ours + " " + neighbour, current, "BY_HANDLE=1"},
+		"built with no optimiser": {beside, "link", neighbour + " " + unoptimised, current, ""},
+	} {
+		t.Run(name, func(t *testing.T) {
+			assert.Empty(t, run(t, append(strings.Fields(c.more), "LD_PRELOAD="+c.preload, c.driver), cases(t), c.name, c.route))
+		})
+	}
+}
+
+func TestItNeedsOnlyGlibc228AndExportsOnlyHooks(t *testing.T) {
+	needCompiler(t)
+	dir := t.TempDir()
+	run(t, nil, "make", "-C", "..", "preload", "LIB_OUT="+dir)
+	file, err := elf.Open(filepath.Join(dir, "libgpuring-preload.so"))
+	require.NoError(t, err)
+	defer func() { _ = file.Close() }()
+
+	needed, err := file.ImportedLibraries()
+	require.NoError(t, err)
+	assert.ElementsMatch(t, []string{"libc.so.6", "libdl.so.2", "libpthread.so.0"}, needed)
+	symbols, err := file.DynamicSymbols()
+	require.NoError(t, err)
+	for _, s := range symbols {
+		if s.Section != elf.SHN_UNDEF {
+			assert.Regexp(t, `^(dlsym|cu[A-Z].*)$`, s.Name)
+		} else if s.Version != "" {
+			minor, err := strconv.Atoi(strings.Split(s.Version, ".")[1])
+			require.NoError(t, err)
+			assert.LessOrEqual(t, minor, 28, "%s needs %s", s.Name, s.Version)
+		}
+	}
+}
+
+type summary struct {
+	Waits     int
+	Slept     float64 `json:"slept_s"`
+	Processes []struct {
+		Slept float64 `json:"slept_s"`
+	}
+}
+
+// launched returns a command's output under gpuring run, which must be the same as without it.
+func launched(t *testing.T, env []string, command ...string) (report string, s summary) {
+	t.Helper()
+	launcher, file := filepath.Join(scratch, "gpuring"), filepath.Join(t.TempDir(), "summary.json")
+	if _, done := built.LoadOrStore("gpuring", true); !done {
+		run(t, nil, "go", "build", "-o", launcher, "../cmd/gpuring")
+	}
+	env = append(env, "GPURING_PRELOAD_LIBRARY="+library(t))
+	report, same := strings.CutPrefix(run(t, env, append([]string{launcher, "run", "-json", file, "--"}, command...)...), run(t, env, command...))
+	require.True(t, same, "with gpuring run:\n%s", report)
+	text, err := os.ReadFile(file)
+	require.NoError(t, err)
+	require.NoError(t, json.Unmarshal(text, &s))
+	return report, s
+}
+
+func TestPythonPrograms(t *testing.T) {
+	if _, err := exec.LookPath("python3"); err != nil {
+		t.Skip("needs python3")
+	}
+	python := strings.TrimSpace(run(t, nil, "python3", "-c", "import sys; print(sys.executable)"))
+	t.Run("threads and forked workers", func(t *testing.T) {
+		_, s := launched(t, []string{driver(t, native.CUDA)}, python, "testdata/program.py", "work")
+		assert.Equal(t, 4*7, s.Waits)
+		require.Len(t, s.Processes, 3)
+		for _, p := range s.Processes {
+			assert.Positive(t, p.Slept)
+		}
+	})
+	t.Run("no GPU", func(t *testing.T) {
+		_, s := launched(t, nil, python, "testdata/program.py", "idle")
+		assert.Zero(t, s.Waits)
+	})
+	t.Run("HIP", func(t *testing.T) {
+		report, s := launched(t, []string{driver(t, native.HIP)}, python, "testdata/program.py", "hip")
+		assert.Zero(t, s.Waits)
+		assert.Contains(t, report, "HIP")
+	})
+}
+
+// The binding's own suite is a program that uses gpuring in every way.
+func TestBesideGpuringItself(t *testing.T) {
+	if runtime.GOARCH != "amd64" && runtime.GOARCH != "arm64" {
+		t.Skip()
+	}
+}
