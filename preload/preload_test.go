@@ -6,7 +6,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"strconv"
 	"strings"
 	"sync"
@@ -171,20 +170,25 @@ type summary struct {
 	}
 }
 
-// launched returns a command's output under gpuring run, which must be the same as without it.
-func launched(t *testing.T, env []string, command ...string) (report string, s summary) {
+func gpuring(t *testing.T) string {
 	t.Helper()
-	launcher, file := filepath.Join(scratch, "gpuring"), filepath.Join(t.TempDir(), "summary.json")
+	path := filepath.Join(scratch, "gpuring")
 	if _, done := built.LoadOrStore("gpuring", true); !done {
-		run(t, nil, "go", "build", "-o", launcher, "../cmd/gpuring")
+		run(t, nil, "go", "build", "-o", path, "../cmd/gpuring")
 	}
+	return path
+}
+
+// launched returns a command's output under gpuring run, with the summary after it.
+func launched(t *testing.T, env []string, command ...string) (output string, s summary) {
+	t.Helper()
+	file := filepath.Join(t.TempDir(), "summary.json")
 	env = append(env, "GPURING_PRELOAD_LIBRARY="+library(t))
-	report, same := strings.CutPrefix(run(t, env, append([]string{launcher, "run", "-json", file, "--"}, command...)...), run(t, env, command...))
-	require.True(t, same, "with gpuring run:\n%s", report)
+	output = run(t, env, append([]string{gpuring(t), "run", "-json", file, "--"}, command...)...)
 	text, err := os.ReadFile(file)
 	require.NoError(t, err)
 	require.NoError(t, json.Unmarshal(text, &s))
-	return report, s
+	return output, s
 }
 
 func TestPythonPrograms(t *testing.T) {
@@ -192,8 +196,15 @@ func TestPythonPrograms(t *testing.T) {
 		t.Skip("needs python3")
 	}
 	python := strings.TrimSpace(run(t, nil, "python3", "-c", "import sys; print(sys.executable)"))
+	same := func(t *testing.T, mode string, env ...string) (report string, s summary) {
+		plain := run(t, env, python, "testdata/program.py", mode)
+		output, s := launched(t, env, python, "testdata/program.py", mode)
+		report, found := strings.CutPrefix(output, plain)
+		require.True(t, found, "without:\n%swith:\n%s", plain, output)
+		return report, s
+	}
 	t.Run("threads and forked workers", func(t *testing.T) {
-		_, s := launched(t, []string{driver(t, native.CUDA)}, python, "testdata/program.py", "work")
+		_, s := same(t, "work", driver(t, native.CUDA))
 		assert.Equal(t, 4*7, s.Waits)
 		require.Len(t, s.Processes, 3)
 		for _, p := range s.Processes {
@@ -201,19 +212,18 @@ func TestPythonPrograms(t *testing.T) {
 		}
 	})
 	t.Run("no GPU", func(t *testing.T) {
-		_, s := launched(t, nil, python, "testdata/program.py", "idle")
+		_, s := same(t, "idle")
 		assert.Zero(t, s.Waits)
 	})
 	t.Run("HIP", func(t *testing.T) {
-		report, s := launched(t, []string{driver(t, native.HIP)}, python, "testdata/program.py", "hip")
+		report, s := same(t, "hip", driver(t, native.HIP))
 		assert.Zero(t, s.Waits)
 		assert.Contains(t, report, "HIP")
 	})
 }
 
-// The binding's own suite is a program that uses gpuring in every way.
-func TestBesideGpuringItself(t *testing.T) {
-	if runtime.GOARCH != "amd64" && runtime.GOARCH != "arm64" {
-		t.Skip()
-	}
+func TestAProgramThatUsesGpuringItself(t *testing.T) {
+	needCompiler(t)
+	output, s := launched(t, []string{driver(t, native.CUDA)}, gpuring(t), "doctor")
+	assert.Positive(t, s.Waits, output)
 }

@@ -153,7 +153,6 @@ struct call {
   int64_t began;
   handle on; // the stream, event or context, for the launcher
   int64_t cpu_from;    // the thread's CPU clock when a long wait began, or 0
-  int64_t handed_over; // when the driver was left to do the last spinning, or 0
   int program_errno;
   uintptr_t arg[11];
 };
@@ -256,7 +255,6 @@ enum { THREAD_POINTS = 32, THREAD_STREAMS = 8, THREAD_STREAKS = 64, FIRST_DOUBT 
 
 struct point {
   uint64_t work, used;
-  int hand_over_in; // waits until the driver may do the last spinning of a copy again
   struct rule_point rule;
 };
 
@@ -338,11 +336,9 @@ void recall(const struct thread *caller, uintptr_t watched, bool only_exposed);
 int64_t sleep_for(struct call *call, int64_t from, int64_t ns);
 void sleep_end(struct thread *t);
 
-// Calls look(h) until it gives another status than NOT_READY, which is returned
-// only if the real call is to do the rest. With hand_over it may do the last spinning.
-int look_until_done(struct call *call, int (*look)(handle), handle h, bool hand_over);
-// Says when a real call that did the last spinning returned.
-void handed_over(struct call *call, int64_t end);
+// Calls look(h), and sleeps by the rule, while it gives NOT_READY and the thread
+// is not recalled. Reports whether the work is done.
+bool look_until_done(struct call *call, int (*look)(handle), handle h);
 
 // Waiting.
 

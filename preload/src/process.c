@@ -179,7 +179,7 @@ struct thread *this_thread(void) {
     pid = (uint32_t)getpid();
     if (shared) process = take_process_record();
     totals = &process->totals;
-    report_seen(SEEN_HOOK);
+    report_seen(SEEN_DRIVER | SEEN_HOOK);
   }
   struct thread *t = take_thread();
   pthread_mutex_unlock(&lock);

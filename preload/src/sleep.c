@@ -30,11 +30,6 @@ enum { IDLE, WATCHING, RECALLED };
 #define RECALL_LIMIT (1000 * MS)
 #define RECALL_NAP (30 * US)
 
-// If the driver spins for longer than this in a copy, it is not left to for so many waits.
-#define HAND_OVER_LIMIT (200 * US)
-enum { HAND_OVER_PAUSE = 64 };
-#define COPY_TIME (8 * US)
-
 atomic_int contexts_ending;
 
 // Unlike nanosleep, this is no cancellation point.
@@ -118,7 +113,6 @@ static struct point *point_of(struct learning *l, uint64_t work) {
   if (p == l->points + THREAD_POINTS) {
     p = oldest;
     p->work = work;
-    p->hand_over_in = HAND_OVER_PAUSE / 8;
     if (l->last) rule_point_inherit(&p->rule, &l->last->rule);
   }
   p->used = ++l->waits;
@@ -133,16 +127,15 @@ static int64_t sleep_and_learn(struct call *call, struct learning *l, int64_t fr
   return from + took;
 }
 
-int look_until_done(struct call *call, int (*look)(handle), handle h, bool hand_over) {
+bool look_until_done(struct call *call, int (*look)(handle), handle h) {
   struct thread *t = call->thread;
   int status = look(h);
   while (status == NOT_READY && now() - call->began < FIRST_SPIN) status = look(h);
   struct learning *l = status == NOT_READY ? learning_of(t) : NULL;
-  if (!l) return status;
+  if (!l) return status == OK;
 
   call->cpu_from = clock_ns(CLOCK_THREAD_CPUTIME_ID) - (now() - call->began);
   struct point *p = point_of(l, mix(t->work ? t->work : call->on, (uint64_t)call->form->call));
-  if (p->hand_over_in) p->hand_over_in--;
   int64_t at = now(), looks_from = call->began;
   uint64_t looks = 1;
   rule_begin(&l->wait, &l->waiter, &p->rule, at, t->first_launch);
@@ -154,25 +147,13 @@ int look_until_done(struct call *call, int (*look)(handle), handle h, bool hand_
       report_trace(call, TRACE_LOOKS, looks_from, at, looks);
       looks_from = sleep_and_learn(call, l, at, ns);
       looks = 0;
-      continue;
-    }
-    sleep_end(t); // now, and not when the program is waiting for us
-    if (hand_over && !p->hand_over_in) {
-      call->handed_over = at;
-      break;
+    } else {
+      sleep_end(t); // now, and not when the program is waiting for us
     }
   }
   at = now();
   report_trace(call, TRACE_LOOKS, looks_from, at, looks + (status != NOT_READY));
   sleep_end(t);
   if (status == OK) learn(l, at);
-  return status;
-}
-
-void handed_over(struct call *call, int64_t end) {
-  struct learning *l = call->thread->learning;
-  if (end - call->handed_over > HAND_OVER_LIMIT) l->last->hand_over_in = HAND_OVER_PAUSE;
-  int64_t done = clamp(end - COPY_TIME, call->handed_over, end);
-  rule_pending(&l->wait, &l->waiter, done, 0); // the driver was looking all the while
-  learn(l, done);
+  return status == OK;
 }

@@ -21,10 +21,6 @@ enum { BRIEF_STREAK = 256 };
 // Up to this size a copy takes no longer than a call does.
 enum { SMALL_COPY = 64 << 10 };
 
-#ifndef HAND_OVER
-#define HAND_OVER 1
-#endif
-
 atomic_int event_waiters, calls_in_driver, frees_in_driver;
 
 struct wait {
@@ -100,12 +96,13 @@ static int finish(struct wait *w, bool overtaken) {
   event_give(&w->event);
 
   int64_t end = now(), waited = end - call->began;
-  if (call->handed_over && status == OK) handed_over(call, end);
-  if (w->streak) count_streak(w->streak, waited);
-  if (!w->expected && waited > UNSEEN_WORK) t->doubt = DOUBT;
+  // Where the first looks found the work done, any delay was the host's.
+  int64_t for_work = w->open && !call->cpu_from ? 0 : waited;
+  if (w->streak) count_streak(w->streak, for_work);
+  if (!w->expected && for_work > UNSEEN_WORK) t->doubt = DOUBT;
   report_wait(call, end, call->cpu_from ? clamp(clock_ns(CLOCK_THREAD_CPUTIME_ID) - call->cpu_from, 0, waited) : waited);
-  // A wait that found nothing to do, on another stream say, leaves the launches for the next.
-  if ((w->expected && call->form->call != CALL_EVENT) || waited > BRIEF_WAIT) {
+  // A wait that had nothing to do with the launches leaves them for the next.
+  if ((w->expected && call->form->call != CALL_EVENT) || for_work > BRIEF_WAIT) {
     t->work = t->launches = 0;
     t->first_launch = 0;
   }
@@ -141,7 +138,7 @@ static bool capturing(handle h) {
 
 // Spends the time until the work now on a stream is done. With no event to be
 // had it asks the stream, which is right only while nothing more is queued.
-static void spend_on_stream(struct wait *w, struct stream *s, handle h, bool copy, bool hand_over) {
+static void spend_on_stream(struct wait *w, struct stream *s, handle h, bool copy) {
   struct call *call = w->call;
   handle context;
   if (!watch_begin(call->thread, (uintptr_t)s, false)) return;
@@ -156,8 +153,7 @@ static void spend_on_stream(struct wait *w, struct stream *s, handle h, bool cop
     s->exposed++;
   }
   if (!exposed || captures_begun == w->captures_begun) {
-    w->done = (w->event.handle ? look_until_done(call, cu.event_query, w->event.handle, hand_over)
-                               : look_until_done(call, cu.stream_query, h, false)) == OK;
+    w->done = w->event.handle ? look_until_done(call, cu.event_query, w->event.handle) : look_until_done(call, cu.stream_query, h);
   }
   if (exposed) s->exposed--;
 }
@@ -170,7 +166,7 @@ int wait_stream(struct call *call, handle h) {
   bool expected = h == STREAM_LEGACY ? busy_streams > 0 : s && s->busy;
   if (begin(&w, call, h, expected) && !capturing(h) && cu.stream_query(h) == NOT_READY) {
     if (!s && (s = stream_find(call->thread, h, true))) queued = s->queued;
-    if (s) spend_on_stream(&w, s, h, false, false);
+    if (s) spend_on_stream(&w, s, h, false);
   }
   bool fed = h == STREAM_LEGACY ? queue_order != order : s && s->queued != queued;
   int status = finish(&w, fed || captures_begun != w.captures_begun);
@@ -186,7 +182,7 @@ int wait_copy(struct call *call, handle h, size_t bytes) {
   // Any stream but a non-blocking one orders the copy behind others.
   if (begin(&w, call, h, busy_streams > 0) && !capturing(h)) {
     if (!s && (s = stream_find(call->thread, h, true))) queued = s->queued;
-    if (s) spend_on_stream(&w, s, h, true, HAND_OVER && bytes <= SMALL_COPY);
+    if (s) spend_on_stream(&w, s, h, true);
   }
   w.expected |= bytes > SMALL_COPY; // the copying takes time too
   int status = finish(&w, false);
@@ -198,7 +194,7 @@ int wait_event(struct call *call, handle event) {
   struct wait w;
   if (begin(&w, call, event, busy_streams > 0) && !blocks_already(call, event_is_blocking(event))) {
     event_waiters++;
-    if (watch_begin(call->thread, event, false)) look_until_done(call, cu.event_query, event, false);
+    if (watch_begin(call->thread, event, false)) look_until_done(call, cu.event_query, event);
     event_waiters--;
   }
   return finish(&w, false);
@@ -215,7 +211,7 @@ static bool spend_on_context(struct wait *w, handle context) {
   bool whole = cu.context_record && cu.context_record(context, w->event.handle) == OK;
   if (!whole) call->thread->exposed = true;
   if (whole || streams_record_latest(call->thread, context, w->event.handle)) {
-    w->done = look_until_done(call, cu.event_query, w->event.handle, false) == OK;
+    w->done = look_until_done(call, cu.event_query, w->event.handle);
   }
   return whole;
 }

@@ -96,7 +96,7 @@ static int questions(void) { return calls("cuStreamQuery") + calls("cuEventQuery
 static bool asks_nothing(void (*round)(handle), handle stream) {
   for (int tries = 0; tries < 1000000; tries++) {
     int before = questions();
-    for (int i = 0; i < 8; i++) round(stream);
+    round(stream);
     if (questions() == before) return true;
   }
   return false;
@@ -175,7 +175,7 @@ CASE(blocking_waits_pass_through) {
   OK(CU(cuDevicePrimaryCtxSetFlags_v2, 0, 4));
   check_passes_through(launch_gate(stream), sync_stream, stream, "cuStreamSynchronize");
   check_passes_through(launch_gate(stream), sync_context, 0, "cuCtxSynchronize");
-  check_passes_through(launch_gate(stream), copy_back, stream, "cuMemcpyDtoHAsync_v2");
+  check_passes_through(launch_gate(stream), copy_unified, stream, "cuMemcpyAsync");
 
   event = new_event(NO_TIMING); // the driver spins for such an event, whatever the context's flag
   g = launch_gate(stream);
