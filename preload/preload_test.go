@@ -224,6 +224,7 @@ func TestPythonPrograms(t *testing.T) {
 
 func TestAProgramThatUsesGpuringItself(t *testing.T) {
 	needCompiler(t)
-	output, s := launched(t, []string{driver(t, native.CUDA)}, gpuring(t), "doctor")
-	assert.Positive(t, s.Waits, output)
+	output, s := launched(t, []string{driver(t, native.CUDA)}, gpuring(t), "bench", "-device", "cuda",
+		"-scenario", "steady-5ms", "-method", "wait,ondone,blocking,spin", "-duration", "100ms", "-rounds", "1")
+	assert.Positive(t, s.Slept, output)
 }
