@@ -115,7 +115,7 @@ def device_assert() -> None:
 
 
 def stall() -> None:
-    busy(12000)
+    busy(20000)
     torch.cuda.current_stream().synchronize()
     print("the kernel ended")
 

@@ -66,7 +66,7 @@ def device_assert(gpuring: str) -> str:
 
 
 def stall(gpuring: str) -> str:
-    ended = run([gpuring, "run", "-quiet", "-stall-limit", "2s", "--", sys.executable, CASES, "stall"])
+    ended = run([gpuring, "run", "-quiet", "-stall-limit", "4s", "--", sys.executable, CASES, "stall"])
     named = "cuStreamSynchronize" in ended.stderr
     expect(ended.returncode == 124 and not ended.stdout and named, f"status {ended.returncode}: {ended.stderr}")
     return ended.stderr.strip().splitlines()[-1]

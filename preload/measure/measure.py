@@ -119,10 +119,11 @@ def python_programs(ways: list[tuple[str, list[str]]], args: argparse.Namespace)
                 take_turns(name, some, turn, args)
 
 
-def complete(copy: Copy, prompt: int, tokens: int) -> str:
+def complete(copy: Copy, prompt: int, tokens: int, slot: int = 0) -> str:
     body = {
         "prompt": list(range(1000, 1000 + prompt)),
         "n_predict": tokens,
+        "id_slot": slot,
         "temperature": 0,
         "ignore_eos": True,
         "cache_prompt": False,
@@ -136,20 +137,20 @@ def await_server(copy: Copy) -> None:
     end = time.monotonic() + LOAD_LIMIT_S
     while copy.process.poll() is None and time.monotonic() < end:
         with contextlib.suppress(OSError), fetch(f"http://127.0.0.1:{copy.port}/health"):
-            complete(copy, 16, 8)
+            complete(copy, 64, 8)
             return
         time.sleep(0.1)
     sys.exit(f"llama-server ({copy.way}) did not start")
 
 
 def one_client(copy: Copy) -> str:
-    return complete(copy, 16, 96)
+    return complete(copy, 64, 96)
 
 
 def four_clients(copy: Copy) -> str:
     """The batches depend on when each request arrives, and so does the text: none is compared."""
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda prompt: complete(copy, prompt, 40), (16, 64, 128, 256)))
+        list(pool.map(lambda slot: complete(copy, 64 * (slot + 1), 24, slot), range(4)))
     return ""
 
 
@@ -158,18 +159,19 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def llama(model: Path, clients: int, ways: list[tuple[str, list[str]]], args: argparse.Namespace) -> None:
+def llama(model: Path, busy: bool, ways: list[tuple[str, list[str]]], args: argparse.Namespace) -> None:
     with contextlib.ExitStack() as stack:
-        copies = []
+        copies, slots = [], "-c 8192 -np 4" if busy else "-c 2048 -np 1"
         for way, prefix in ways:
             port = free_port()
-            flags = f"-ngl 99 -fa on -c 2048 -np {clients} --cache-ram 0 --log-disable --host 127.0.0.1 --port {port}"
+            flags = f"-ngl 99 -fa on {slots} --cache-ram 0 --log-disable --host 127.0.0.1 --port {port}"
             command = [*prefix, args.llama_server, "-m", str(model), *flags.split()]
             copies.append(stack.enter_context(started(way, command, port)))
         with ThreadPoolExecutor(len(copies)) as pool:
             list(pool.map(await_server, copies))
-        name = f"llama-server, {model.stem}" + (", four clients" if clients > 1 else "")
-        take_turns(name, copies, four_clients if clients > 1 else one_client, args)
+        take_turns(f"llama-server, {model.stem}", copies, one_client, args)
+        if busy:
+            take_turns(f"llama-server, {model.stem}, four clients", copies, four_clients, args)
 
 
 def compiled(source: str, folder: str, *flags: str) -> str:
@@ -185,7 +187,7 @@ def main() -> None:
     parser.add_argument("--programs", nargs="*", choices=known, default=known, help="default: all")
     parser.add_argument("--llama-server", default="llama-server", help="the command")
     parser.add_argument("--model", type=Path, action="append", default=[], help="a GGUF file, for one client")
-    parser.add_argument("--busy-model", type=Path, action="append", default=[], help="a GGUF file, for four clients")
+    parser.add_argument("--busy-model", type=Path, action="append", default=[], help="the same, and then for four")
     parser.add_argument("--copies", type=int, default=3, help="of plain and of gpuring; the flag has one")
     parser.add_argument("--seconds", type=float, default=20, help="of turns, for each program")
     parser.add_argument("--way", nargs=2, action="append", default=[], metavar=("NAME", "PREFIX"), help="one more")
@@ -203,9 +205,9 @@ def main() -> None:
         print("\n| program | way | speed | its copies | cores | turns | same results |\n|---|---|---|---|---|---|---|")
         python_programs(ways, args)
         for model in args.model:
-            llama(model, 1, ways, args)
+            llama(model, False, ways, args)
         for model in args.busy_model:
-            llama(model, 4, ways, args)
+            llama(model, True, ways, args)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def cupy_loop() -> Turn:
 
     def turn() -> float:
         vector = cupy.ones(len(matrix), dtype=cupy.float32)
-        for _ in range(250):
+        for _ in range(100):
             product = matrix @ vector
             norm = cupy.linalg.norm(product)
             vector = product / norm
@@ -43,7 +43,7 @@ def training() -> Turn:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9)
 
     def turn() -> None:  # cuDNN's gradients differ from run to run, so there is no digest
-        for _ in range(6):
+        for _ in range(5):
             optimizer.zero_grad()
             loss = torch.nn.functional.cross_entropy(model(images), labels)
             loss.backward()
@@ -108,7 +108,7 @@ def generate() -> Turn:
         prompt = torch.randint(3, 30000, (1, 32))
 
     def turn() -> object:
-        return model.generate(prompt, min_new_tokens=12, max_new_tokens=12, do_sample=False, pad_token_id=0).tolist()
+        return model.generate(prompt, min_new_tokens=4, max_new_tokens=4, do_sample=False, pad_token_id=0).tolist()
 
     return turn
 
@@ -129,7 +129,7 @@ def jax_loop() -> Turn:
 
     def turn() -> float:
         x = weights
-        for _ in range(60):
+        for _ in range(30):
             x, corner = step(x, weights)
             last = float(corner)
         return last

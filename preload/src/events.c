@@ -52,10 +52,16 @@ static struct context *find_context(handle h, unsigned long long id, int device)
   return unused;
 }
 
+static bool any_in_driver(void) {
+  struct thread *t = all_threads;
+  while (t && !t->in_driver) t = t->next;
+  return t;
+}
+
 // Creating an event waits for other threads' copies, frees and launches into a
 // full queue, and these may be waiting for us. So several are made when there is none.
 static void create(struct event *event) {
-  for (int i = 0; i < SPARE_EVENTS && !calls_in_driver; i++) {
+  for (int i = 0; i < SPARE_EVENTS && !any_in_driver(); i++) {
     struct event made = *event;
     if (cu.event_create(&made.handle, EVENT_NO_TIMING) != OK) return;
     if (event->handle) event_give(&made);

@@ -80,7 +80,7 @@ static void report_hold(struct call *call, int64_t end, int64_t cpu, bool expire
 
 static void hold(struct call *call, struct marks *m, unsigned limit) {
   struct thread *t = call->thread;
-  int64_t at = now(), cpu = clock_ns(CLOCK_THREAD_CPUTIME_ID);
+  int64_t at = call->began = now(), cpu = clock_ns(CLOCK_THREAD_CPUTIME_ID);
   int64_t deadline = at + clamp(4 * m->pace, SHORTEST_LIMIT, LONGEST_LIMIT);
   while (m->count >= limit && !recalled(t) && !(m->expired = at >= deadline)) {
     int64_t lasts = m->pace > at - call->began ? m->pace : at - call->began;

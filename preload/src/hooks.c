@@ -7,11 +7,20 @@
 // Copying or filling up to this many bytes takes a few microseconds.
 enum { BRIEF_BYTES = 256 << 10 };
 
+enum { LAUNCHES_PER_REPORT = 32 };
+
 int call_real(struct call *call) {
   const uintptr_t *a = call->arg;
   errno = call->program_errno;
   int status = call->real(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
   call->program_errno = errno;
+  return status;
+}
+
+int call_real_blocking(struct call *call) {
+  SET(call->thread->in_driver, true);
+  int status = call_real(call);
+  SET(call->thread->in_driver, false);
   return status;
 }
 
@@ -21,7 +30,7 @@ int call_hooked(struct call *call) {
   if (!t) return call_real(call);
   int status = call->form->hook(call);
   report_return(call, status);
-  atomic_store_explicit(&t->returns, t->returns + 1, memory_order_release);
+  SET(t->returns, t->returns + 1);
   errno = call->program_errno;
   return status;
 }
@@ -39,14 +48,12 @@ static handle stream_of(const struct call *call) {
 static int enqueue(struct call *call, handle h, bool brief) {
   struct stream *s = stream_find(call->thread, h, false);
   if (s && s->capturer) return call_real(call); // nothing is queued
-  report_call(call, h);
+  report_call(call, h, clock_ns(settings.observe ? CLOCK_MONOTONIC : CLOCK_MONOTONIC_COARSE)); // enough to see a stall
   if (s && !settings.observe) {
     if (s->exposed) recall(call->thread, (uintptr_t)s, true);
     hold_if_far_ahead(call, s, h);
   }
-  calls_in_driver++;
-  int status = call_real(call);
-  calls_in_driver--;
+  int status = call_real_blocking(call);
   if (status != OK) return status;
   if (s && settings.observe) hold_observe(call, s);
   if (s || (s = stream_find(call->thread, h, true))) stream_queued(s, h, brief);
@@ -57,9 +64,9 @@ static int launch(struct call *call, handle h, handle what, const unsigned grid[
   struct thread *t = call->thread;
   int status = enqueue(call, h, false);
   if (status != OK || !call->began) return status;
-  if (!t->launches++) t->first_launch = call->began;
+  if (!t->launches++) t->first_launch = now();
   t->work = mix(mix(t->work, what), grid[0] ^ (uint64_t)grid[1] << 32 ^ (uint64_t)grid[2] << 48);
-  REPORT(launches, 1);
+  if (++t->unreported == LAUNCHES_PER_REPORT) report_launches(t);
   return OK;
 }
 
@@ -174,11 +181,9 @@ int hook_context_sync_v2(struct call *call) { return wait_context(call, call->ar
 int hook_query(struct call *call) { return call_real(call); }
 
 int hook_free(struct call *call) {
-  report_call(call, call->arg[0]);
-  calls_in_driver++;
+  report_call(call, call->arg[0], now());
   frees_in_driver++;
-  int status = call_real(call);
-  calls_in_driver--;
+  int status = call_real_blocking(call);
   frees_in_driver--;
   return status;
 }

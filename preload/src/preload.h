@@ -60,6 +60,10 @@ static inline int64_t clock_ns(clockid_t clock) {
 
 static inline int64_t now(void) { return clock_ns(CLOCK_MONOTONIC); }
 
+// A locked instruction just after a launch waits for that launch's writes to the
+// device, so launches use none. Counts that are kept this way may miss a step.
+#define SET(place, value) atomic_store_explicit(&(place), value, memory_order_release)
+
 static inline int64_t clamp(int64_t x, int64_t least, int64_t most) { return x < least ? least : x > most ? most : x; }
 
 static inline uint64_t mix(uint64_t hash, uint64_t value) {
@@ -152,13 +156,18 @@ struct call {
   struct thread *thread;
   int64_t began;
   handle on; // the stream, event or context, for the launcher
+  int64_t left_at;     // when the last spinning was left to the driver, or 0
   int64_t cpu_from;    // the thread's CPU clock when a long wait began, or 0
+  int64_t done_at;     // when a long wait saw the work done, or 0
+  bool small_copy;
   int program_errno;
   uintptr_t arg[11];
 };
 
 // Makes the real call, with errno as the program and then the driver left it.
 int call_real(struct call *call);
+// The same, for a call that may wait inside the driver while it keeps others out.
+int call_real_blocking(struct call *call);
 // Runs a call's hook.
 int call_hooked(struct call *call);
 
@@ -255,6 +264,7 @@ enum { THREAD_POINTS = 32, THREAD_STREAMS = 8, THREAD_STREAKS = 64, FIRST_DOUBT 
 
 struct point {
   uint64_t work, used;
+  int64_t punctual; // waits in a row that ended soon after the spinning began; below 0 after one that did not
   struct rule_point rule;
 };
 
@@ -264,6 +274,7 @@ struct learning {
   struct rule_wait wait;
   struct point points[THREAD_POINTS], *last;
   uint64_t waits;
+  int64_t copy_time; // of a small copy, once its work is done; it rises slowly
 };
 
 // Never freed: a new thread takes over that of one that ended, with what it learnt.
@@ -275,6 +286,7 @@ struct thread {
 
   uint64_t work, launches; // since the last wait
   int64_t first_launch;
+  unsigned unreported; // launches
   int doubt;    // waits still to be checked although nothing long seems queued
   atomic_int captures; // begun here, and not relaxed
   struct learning *learning;
@@ -292,6 +304,7 @@ struct thread {
   atomic_int watch;          // a futex word: see sleep.c
   _Atomic uintptr_t watched; // the program's event, or a struct stream
   _Atomic uint64_t returns;  // counts hooked calls
+  atomic_bool in_driver;     // in a call beside which cuEventCreate can block
   atomic_bool exposed;       // the real call has no place in the stream yet
 
   long slack; // the timer slack to put back, or 0
@@ -309,7 +322,8 @@ struct thread *this_thread(void);
 
 // Reports to the launcher.
 void report_seen(unsigned seen);
-void report_call(struct call *call, handle on);
+void report_call(struct call *call, handle on, int64_t began);
+void report_launches(struct thread *t);
 void report_return(struct call *call, int status);
 void report_wait(const struct call *call, int64_t end, int64_t cpu);
 void report_recovery(void);
@@ -339,11 +353,13 @@ void sleep_end(struct thread *t);
 // Calls look(h), and sleeps by the rule, while it gives NOT_READY and the thread
 // is not recalled. Reports whether the work is done.
 bool look_until_done(struct call *call, int (*look)(handle), handle h);
+// Takes the end of the real call, for a small copy.
+void copy_ended(struct call *call, int64_t end);
 
 // Waiting.
 
 extern atomic_int event_waiters;
-extern atomic_int calls_in_driver, frees_in_driver; // beside these, cuEventCreate and cuEventRecord can block
+extern atomic_int frees_in_driver; // beside these, cuEventRecord blocks
 
 int wait_stream(struct call *call, handle h);
 int wait_copy(struct call *call, handle h, size_t bytes);

@@ -81,6 +81,7 @@ static void free_thread_record(struct shared_thread *record) {
 
 static void thread_ended(void *state) {
   struct thread *t = state;
+  report_launches(t);
   if (t->record) free_thread_record(t->record);
   self = NULL;
   t->taken = false;
@@ -93,7 +94,7 @@ static void forked(void) {
   self = NULL;
   all_threads = NULL;
   pid = 0;
-  contexts_ending = event_waiters = calls_in_driver = frees_in_driver = 0;
+  contexts_ending = event_waiters = frees_in_driver = 0;
   streams_after_fork();
   events_after_fork();
 }
@@ -142,8 +143,13 @@ static int note_library(struct dl_phdr_info *info, size_t size, void *unused) {
   return 0;
 }
 
-__attribute__((destructor)) static void note_libraries(void) {
+static void note_libraries(void) {
   if (shared) dl_iterate_phdr(note_library, NULL);
+}
+
+__attribute__((destructor)) static void stop(void) {
+  if (self) report_launches(self);
+  note_libraries();
 }
 
 // Calls that other libraries' constructors make before this one pass through.
@@ -194,9 +200,9 @@ struct thread *this_thread(void) {
   return self = t;
 }
 
-void report_call(struct call *call, handle on) {
+void report_call(struct call *call, handle on, int64_t began) {
   struct shared_thread *record = call->thread->record;
-  call->began = now();
+  call->began = began;
   call->on = on;
   if (!record) return;
   STORE(record->call, (uint32_t)call->form->call);
@@ -214,6 +220,11 @@ void report_return(struct call *call, int status) {
   }
 }
 
+void report_launches(struct thread *t) {
+  if (t->unreported) REPORT(launches, t->unreported);
+  t->unreported = 0;
+}
+
 void report_recovery(void) { STORE(process->fault, 0); }
 
 void report_unmet(const struct rule_unmet *unmet) {
@@ -223,6 +234,7 @@ void report_unmet(const struct rule_unmet *unmet) {
 }
 
 void report_wait(const struct call *call, int64_t end, int64_t cpu) {
+  report_launches(call->thread);
   REPORT(waits, 1);
   REPORT(waited_ns, end - call->began);
   REPORT(cpu_ns, cpu);

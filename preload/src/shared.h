@@ -62,7 +62,7 @@ struct shared_totals {
   uint64_t sleeps;
   uint64_t holds;     // launches held before a full queue; when observing, those that the driver held
   uint64_t held_ns;
-  uint64_t launches;  // kernels and graphs
+  uint64_t launches;  // kernels and graphs; each thread adds its own a few dozen at a time
 };
 
 // A process takes a record at its first hook, by changing pid from 0, and keeps

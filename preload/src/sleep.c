@@ -20,8 +20,14 @@
 
 enum { IDLE, WATCHING, RECALLED };
 
-// Work that ends this soon is not worth the rule's time.
-#define FIRST_SPIN (10 * US)
+// A copy that is queued behind its work ends some microseconds sooner than one that
+// is made after it. So where the work has often ended soon after the spinning began,
+// the driver is left to do that spinning. If it then spins long, that stops in proportion.
+#define PUNCTUAL (150 * US)
+#define SPIN_PER_PUNCTUAL_WAIT (10 * US)
+#ifndef PUNCTUAL_STREAK
+#define PUNCTUAL_STREAK 32
+#endif
 
 // A recalled thread is taken to be in the driver once its call has returned, or has
 // used this much CPU, or has lasted this long. The limit is for one that is stopped.
@@ -99,8 +105,9 @@ static struct learning *learning_of(struct thread *t) {
   return t->learning;
 }
 
-static void learn(struct learning *l, int64_t done) {
+static void learn(struct learning *l, int64_t done, int64_t spun) {
   struct rule_unmet unmet;
+  l->last->punctual = spun < PUNCTUAL ? l->last->punctual + 1 : -spun / SPIN_PER_PUNCTUAL_WAIT;
   rule_done(&l->wait, &l->waiter, &l->last->rule, done);
   if (rule_review(&l->waiter, &unmet)) report_unmet(&unmet);
 }
@@ -113,6 +120,7 @@ static struct point *point_of(struct learning *l, uint64_t work) {
   if (p == l->points + THREAD_POINTS) {
     p = oldest;
     p->work = work;
+    p->punctual = 0;
     if (l->last) rule_point_inherit(&p->rule, &l->last->rule);
   }
   p->used = ++l->waits;
@@ -130,13 +138,12 @@ static int64_t sleep_and_learn(struct call *call, struct learning *l, int64_t fr
 bool look_until_done(struct call *call, int (*look)(handle), handle h) {
   struct thread *t = call->thread;
   int status = look(h);
-  while (status == NOT_READY && now() - call->began < FIRST_SPIN) status = look(h);
   struct learning *l = status == NOT_READY ? learning_of(t) : NULL;
   if (!l) return status == OK;
 
   call->cpu_from = clock_ns(CLOCK_THREAD_CPUTIME_ID) - (now() - call->began);
   struct point *p = point_of(l, mix(t->work ? t->work : call->on, (uint64_t)call->form->call));
-  int64_t at = now(), looks_from = call->began;
+  int64_t at = now(), looks_from = call->began, spun_from = 0;
   uint64_t looks = 1;
   rule_begin(&l->wait, &l->waiter, &p->rule, at, t->first_launch);
   while ((status = look(h)) == NOT_READY && !recalled(t)) {
@@ -147,13 +154,28 @@ bool look_until_done(struct call *call, int (*look)(handle), handle h) {
       report_trace(call, TRACE_LOOKS, looks_from, at, looks);
       looks_from = sleep_and_learn(call, l, at, ns);
       looks = 0;
-    } else {
-      sleep_end(t); // now, and not when the program is waiting for us
+      continue;
+    }
+    sleep_end(t); // now, and not when the program is waiting for us
+    if (!spun_from) spun_from = at;
+    if (call->small_copy && p->punctual >= PUNCTUAL_STREAK) {
+      call->left_at = at;
+      break;
     }
   }
   at = now();
   report_trace(call, TRACE_LOOKS, looks_from, at, looks + (status != NOT_READY));
   sleep_end(t);
-  if (status == OK) learn(l, at);
-  return status == OK;
+  if (status != OK) return false;
+  learn(l, call->done_at = at, spun_from ? at - spun_from : 0);
+  return true;
+}
+
+void copy_ended(struct call *call, int64_t end) {
+  struct learning *l = call->thread->learning;
+  if (call->done_at) l->copy_time = clamp(end - call->done_at, 0, l->copy_time + l->copy_time / 4 + US);
+  if (!call->left_at) return;
+  int64_t done = clamp(end - l->copy_time, call->left_at, end);
+  rule_pending(&l->wait, &l->waiter, done, 0); // the driver was looking all the while
+  learn(l, done, done - call->left_at);
 }

@@ -64,15 +64,17 @@ static void set_busy(struct stream *s, bool busy) {
 
 // Brief work counts as long while any stream is busy, since it may be ordered behind that.
 void stream_queued(struct stream *s, handle h, bool brief) {
-  uint64_t order = ++queue_order, ahead = ++s->queued - s->synced;
-  if (brief && ahead <= BRIEF_OPERATIONS && !busy_streams) return;
-  atomic_store_explicit(&s->long_order, order, memory_order_relaxed);
-  if (h == STREAM_LEGACY) atomic_store_explicit(&legacy_order, order, memory_order_relaxed);
+  uint64_t order = queue_order + 1, queued = s->queued + 1;
+  SET(queue_order, order);
+  SET(s->queued, queued);
+  if (brief && queued - s->synced <= BRIEF_OPERATIONS && !busy_streams) return;
+  SET(s->long_order, order);
+  if (h == STREAM_LEGACY) SET(legacy_order, order);
   set_busy(s, true);
 }
 
 void stream_synced(struct stream *s, uint64_t queued) {
-  atomic_store_explicit(&s->synced, queued, memory_order_relaxed);
+  SET(s->synced, queued);
   if (s->queued == queued) set_busy(s, false);
 }
 

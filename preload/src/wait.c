@@ -15,13 +15,14 @@ enum { DOUBT = 256 };
 // So a wait that has been brief many times in a row, after the same launches, goes
 // to the driver with no look. Each long one puts that off in proportion to its length.
 #define BRIEF_WAIT (30 * US)
+#define LONG_WAIT (100 * US)
 #define SPIN_PER_BRIEF_WAIT (US / 10)
 enum { BRIEF_STREAK = 256 };
 
 // Up to this size a copy takes no longer than a call does.
 enum { SMALL_COPY = 64 << 10 };
 
-atomic_int event_waiters, calls_in_driver, frees_in_driver;
+atomic_int event_waiters, frees_in_driver;
 
 struct wait {
   struct call *call;
@@ -53,7 +54,7 @@ static struct streak *streak_of(struct call *call) {
 
 static void count_streak(struct streak *streak, int64_t waited) {
   if (waited < BRIEF_WAIT) streak->length++;
-  else if (streak->length > -waited / SPIN_PER_BRIEF_WAIT) streak->length = -waited / SPIN_PER_BRIEF_WAIT;
+  if (waited > LONG_WAIT && streak->length > -waited / SPIN_PER_BRIEF_WAIT) streak->length = -waited / SPIN_PER_BRIEF_WAIT;
 }
 
 // Reports whether the wait is ours to spend. If so, the thread is in the relaxed
@@ -61,7 +62,7 @@ static void count_streak(struct streak *streak, int64_t waited) {
 static bool begin(struct wait *w, struct call *call, handle on, bool expected) {
   struct thread *t = call->thread;
   *w = (struct wait){.call = call, .expected = expected, .captures_begun = captures_begun};
-  report_call(call, on);
+  report_call(call, on, now());
   if (!expected && !t->doubt) return false;
   if (!expected) t->doubt--;
   w->streak = streak_of(call);
@@ -76,13 +77,6 @@ static bool begin(struct wait *w, struct call *call, handle on, bool expected) {
   return w->open;
 }
 
-static int real_call(struct wait *w) {
-  calls_in_driver += w->call->form->call == CALL_COPY;
-  int status = call_real(w->call);
-  calls_in_driver -= w->call->form->call == CALL_COPY;
-  return status;
-}
-
 // With overtaken, the real call would now wait for more than it was asked to.
 static int finish(struct wait *w, bool overtaken) {
   struct call *call = w->call;
@@ -91,12 +85,13 @@ static int finish(struct wait *w, bool overtaken) {
   int status = stand_in ? cu.event_synchronize(w->event.handle) : OK;
   if (w->open) scope_leave(&w->scope);
   watch_end(t);
-  if (!stand_in) status = real_call(w);
+  if (!stand_in) status = call->form->call == CALL_COPY ? call_real_blocking(call) : call_real(call);
   if (w->open) scope_close(&w->scope);
   event_give(&w->event);
 
   int64_t end = now(), waited = end - call->began;
-  // Where the first looks found the work done, any delay was the host's.
+  if (call->small_copy && status == OK) copy_ended(call, end);
+  // Where the first look found the work done, any delay was the host's.
   int64_t for_work = w->open && !call->cpu_from ? 0 : waited;
   if (w->streak) count_streak(w->streak, for_work);
   if (!w->expected && for_work > UNSEEN_WORK) t->doubt = DOUBT;
@@ -178,13 +173,14 @@ int wait_copy(struct call *call, handle h, size_t bytes) {
   struct wait w;
   struct stream *s = stream_find(call->thread, h, false);
   uint64_t queued = s ? s->queued : 0;
+  call->small_copy = bytes <= SMALL_COPY;
   if (s && s->exposed) recall(call->thread, (uintptr_t)s, true);
   // Any stream but a non-blocking one orders the copy behind others.
   if (begin(&w, call, h, busy_streams > 0) && !capturing(h)) {
     if (!s && (s = stream_find(call->thread, h, true))) queued = s->queued;
     if (s) spend_on_stream(&w, s, h, true);
   }
-  w.expected |= bytes > SMALL_COPY; // the copying takes time too
+  w.expected |= !call->small_copy; // the copying takes time too
   int status = finish(&w, false);
   if (s && status == OK && !captures) stream_synced(s, queued);
   return status;
