@@ -51,6 +51,7 @@ type Estimate struct {
 	lesson    lesson
 	waits     int64
 	scale     int64 // the mean length
+	returned  int64 // the last wait
 	objective objective
 	tracks    [origins]track
 	told      *toldEstimate // nil until a length or rows are given

@@ -122,7 +122,9 @@ func (h *host) wait(s workload.Step) (r plan.Report, late, cpu time.Duration) {
 	h.record('b', h.now, work.Launched, 0)
 	for w.Wake(h.now, false); h.now < end; w.Wake(h.now, false) {
 		sleep := w.Pending(h.now, h.conditions).At - h.now
-		h.record('p', h.now, h.flags(), 0, "sleep", sleep)
+		if h.calls != nil {
+			h.record('p', h.now, h.flags(), 0, "sleep", sleep)
+		}
 		if h.naps {
 			sleep = int64(50 * us)
 		}
@@ -131,12 +133,7 @@ func (h *host) wait(s workload.Step) (r plan.Report, late, cpu time.Duration) {
 		}
 		h.now, cpu = h.now+int64(queryCost), cpu+queryCost
 	}
-	r, _ = w.Done(h.now, e)
-	unmet, any := e.Review(&h.band)
-	if any {
-		h.unmet = append(h.unmet, unmet)
-	}
-	h.record('d', h.now, 0, 0, "done", int64(r.Lateness), int64(r.CPU), int(r.Cause), int64(unmet.Late), int64(math.Round(unmet.CPU*1e6)))
+	r = h.done(&w, e)
 	if h.returned = h.now; r.Outcome != plan.Immediate {
 		h.rested = h.now
 	}
@@ -154,13 +151,29 @@ func (h *host) sleep(ns int64) (cpu time.Duration) {
 	}
 	overshoot := int64(late) + int64(h.slowTimers)
 	h.now += ns + overshoot
-	h.conditions.Lateness.Observe(ns, overshoot)
+	h.observe(ns, overshoot, int64(cpu))
+	return cpu
+}
+
+func (h *host) observe(asked, late, cpu int64) {
+	h.conditions.Lateness.Observe(asked, late)
 	if predict.WantsCPU(h.sleeps) {
-		h.conditions.Lateness.ObserveCPU(int64(cpu))
+		h.conditions.Lateness.ObserveCPU(cpu)
 	}
 	h.sleeps++
-	h.record('s', ns, ns+overshoot, int64(cpu))
-	return cpu
+	if h.calls != nil {
+		h.record('s', asked, asked+late, cpu)
+	}
+}
+
+func (h *host) done(w *predict.Wait, e *predict.Estimate) plan.Report {
+	r, _ := w.Done(h.now, e)
+	unmet, isUnmet := e.Review(&h.band)
+	if isUnmet {
+		h.unmet = append(h.unmet, unmet)
+	}
+	h.record('d', h.now, 0, 0, "done", int64(r.Lateness), int64(r.CPU), int(r.Cause), int64(unmet.Late), int64(math.Round(unmet.CPU*1e6)))
+	return r
 }
 
 func (h *host) flags() (flags int64) {

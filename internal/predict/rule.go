@@ -8,6 +8,8 @@ import "math/bits"
 const (
 	leastNap = 5 * us // asking for less ends no sooner
 
+	newtonSteps = 24 // each at least halves the distance, so these are enough
+
 	// A sleep is bounded whatever the odds, since they may be wrong.
 	longest      = 2600 * us // before an end that is foretold
 	longestBlind = 850 * us  // where none is: such a wait is under a millisecond late
@@ -82,16 +84,17 @@ func (o *outlook) late(then int64) (p, late int64) {
 // lateness of allowed. Lateness is convex in that, so Newton's method comes down
 // to it from above.
 func (o *outlook) reach(most, allowed int64) int64 {
-	for {
+	for range newtonSteps {
 		p, late := o.late(o.now + most)
-		if late <= allowed*o.left {
-			return most
+		if late <= allowed*o.left || p <= 0 {
+			break
 		}
-		step := (late - allowed*o.left) / p
+		step := min((late-allowed*o.left)/p, most)
 		if most -= step; step < us+most/32 {
-			return most
+			break
 		}
 	}
+	return most
 }
 
 // remaining returns the mean time to the end.

@@ -11,22 +11,16 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpuring/gpuring/internal/predict"
 	"github.com/gpuring/gpuring/internal/workload"
 )
 
 func TestTheCRuleDecidesTheSame(t *testing.T) {
-	if testing.Short() || runtime.GOARCH != "amd64" && os.Getenv("CC") == "" {
-		t.Skip("needs a C compiler for this machine")
-	}
-	twin := filepath.Join(t.TempDir(), "twin")
-	out, err := exec.Command(cmp.Or(os.Getenv("CC"), "cc"), "-std=c11", "-O1", "-Wall", "-Wextra", "-Werror",
-		"-fsanitize=undefined", "-fno-sanitize-recover=all", "-I../../preload/src",
-		"-o", twin, "testdata/twin.c", "../../preload/src/rule.c").CombinedOutput()
-	require.NoError(t, err, "%s", out)
-
+	twin := buildTwin(t)
 	var programs [][]workload.Step
 	for _, steps := range traces(t) {
 		programs = append(programs, steps[:min(len(steps), 1500)])
@@ -52,16 +46,99 @@ func TestTheCRuleDecidesTheSame(t *testing.T) {
 			h.record('i', int64(h.band.Late), int64(math.Round(h.band.CPU*1e6)), 0)
 			h.run(steps)
 		}
-		run := exec.Command(twin)
-		run.Stdin = &calls
-		out, err := run.CombinedOutput()
-		require.NoError(t, err, "%s", out[max(len(out)-300, 0):])
-		got, want := strings.Split(string(out), "\n"), strings.Split(answers.String(), "\n")
-		require.Equal(t, len(want), len(got))
-		for n := range want {
-			if got[n] != want[n] {
-				t.Fatalf("under %s, answer %d is %q in C and %q in Go", text, n, got[n], want[n])
-			}
+		requireSame(t, twin, &calls, &answers)
+	}
+}
+
+func buildTwin(t *testing.T) string {
+	if testing.Short() || runtime.GOARCH != "amd64" && os.Getenv("CC") == "" {
+		t.Skip("needs a C compiler for this machine")
+	}
+	twin := filepath.Join(t.TempDir(), "twin")
+	out, err := exec.Command(cmp.Or(os.Getenv("CC"), "cc"), "-std=c11", "-O1", "-Wall", "-Wextra", "-Werror",
+		"-fsanitize=undefined", "-fno-sanitize-recover=all", "-I../../preload/src",
+		"-o", twin, "testdata/twin.c", "../../preload/src/rule.c").CombinedOutput()
+	require.NoError(t, err, "%s", out)
+
+	return twin
+}
+
+func requireSame(t *testing.T, twin string, calls, answers *bytes.Buffer) {
+	run := exec.CommandContext(t.Context(), twin)
+	run.Stdin = calls
+	out, err := run.CombinedOutput()
+	require.NoError(t, err, "%s", out[max(len(out)-300, 0):])
+	got, want := strings.Split(string(out), "\n"), strings.Split(answers.String(), "\n")
+	require.Len(t, got, len(want))
+	for n := range want {
+		if got[n] != want[n] {
+			t.Fatalf("answer %d is %q in C and %q in Go", n, got[n], want[n])
 		}
 	}
+}
+
+// hostile makes calls with times that go backwards, stand still or jump by hours,
+// absurd sleeps, and waits that are dropped. With anything, it also does what the
+// C rule cannot.
+func (h *host) hostile(t *testing.T, random *rand.Rand, anything bool) {
+	span := func() int64 { return random.Int64N(1 << random.IntN([]int{12, 24, 24, 45}[random.IntN(4)])) }
+	h.now += 1 << 50
+	h.record('i', int64(h.band.Late), int64(math.Round(h.band.CPU*1e6)), 0)
+	for range 100 {
+		h.now += span() - span()/8
+		work, means := predict.Work{Start: h.now, Returned: h.returned, Rested: h.returned}, predict.Means{}
+		if random.IntN(2) == 0 {
+			work.Launched = h.now - span() + span()/8
+		}
+		if anything {
+			work.Start, work.Awaited, means.Bell = h.now-span()+span(), h.now-span()+span(), random.IntN(2) == 0
+			work.Rows, work.Expect = random.IntN(2)*int(span()<<17), random.Int64N(2)*span()
+			h.conditions.Streams, h.conditions.Turnover = random.IntN(40), random.Int64N(2)*int64(ms)
+		}
+		var w predict.Wait
+		w.Begin(h.now, work, &h.band, &h.points[0], means)
+		h.record('b', h.now, work.Launched, 0)
+		latest := h.now
+		for range 1 + random.IntN(6) {
+			h.conditions.Fed, h.conditions.MaySpin = random.IntN(4) == 0, random.IntN(4) > 0
+			w.Wake(h.now, false)
+			step := w.Pending(h.now, h.conditions)
+			if step.Arm {
+				w.Armed(true)
+			}
+			sleep := step.At - latest
+			if sleep < 0 || sleep > int64(81*ms) {
+				t.Fatalf("a sleep of %d ns", sleep)
+			}
+			h.record('p', h.now, h.flags(), 0, "sleep", sleep)
+			if asked, late, cpu := 1+span(), span(), span(); random.IntN(2) == 0 {
+				h.observe(asked, late, cpu)
+			}
+			h.now += span() - span()/8
+			latest = max(latest, h.now)
+		}
+		if random.IntN(8) > 0 {
+			r := h.done(&w, &h.points[0])
+			h.returned = latest
+			require.GreaterOrEqual(t, min(r.Lateness, r.CPU, r.Sample, r.Waited, r.Slept), time.Duration(0), "%+v", r)
+		}
+	}
+}
+
+var hostilePlans = []string{"auto", "auto:late_us=1", "auto:late_us=1000000", "auto:cpu=0.001", "auto:late_us=40,cpu=1"}
+
+func TestHostileCallsGetSaneSleeps(t *testing.T) {
+	for seed := range uint64(200) {
+		newVirtualHost(t, hostilePlans[seed%5]).hostile(t, rand.New(rand.NewPCG(seed, 6)), true)
+	}
+}
+
+func TestTheCRuleDecidesTheSameOnHostileCalls(t *testing.T) {
+	var calls, answers bytes.Buffer
+	for seed := range uint64(100) {
+		h := newVirtualHost(t, hostilePlans[seed%5])
+		h.calls, h.answers = &calls, &answers
+		h.hostile(t, rand.New(rand.NewPCG(seed, 7)), false)
+	}
+	requireSame(t, buildTwin(t), &calls, &answers)
 }

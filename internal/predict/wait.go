@@ -32,7 +32,8 @@ type Step struct {
 
 // Wait is one wait. Its driver calls Begin, and then in turn Wake, the query
 // that Wake may ask for, and Pending, until a query says done: then Done.
-// Calling Wake sooner than a Step says is allowed.
+// Calling Wake sooner than a Step says is allowed. So is a time that is earlier
+// than the last, as two threads that overlap may give; it counts as the last.
 type Wait struct {
 	progress
 	forecast forecast // large, so Begin clears only its count
@@ -99,6 +100,7 @@ func (w *Wait) Begin(now int64, work Work, band *plan.Band, e *Estimate, means M
 func (w *Wait) beginAuto(now int64, work Work, e *Estimate) {
 	e.learn()
 	l := &w.lesson
+	work.Returned = cmp.Or(work.Returned, e.returned) // a stream may serve for one wait only
 	l.start = min(cmp.Or(work.Launched, w.start), w.start)
 	l.origins = [origins]int64{w.start, min(cmp.Or(work.Launched, work.Returned, w.start), w.start)}
 	if (work.Expect > 0 || work.Rows > 0) && e.told == nil {
@@ -125,6 +127,7 @@ func (w *Wait) beginAuto(now int64, work Work, e *Estimate) {
 // Wake reports whether to query the event now. Signalled says that the word
 // has arrived, or that the bell rang.
 func (w *Wait) Wake(now int64, signalled bool) (query bool) {
+	now = max(now, w.lookedAt, w.began)
 	slept := w.asleepAt != 0
 	if slept {
 		w.report.Slept += time.Duration(now - w.asleepAt)
@@ -150,6 +153,7 @@ func (w *Wait) Armed(ok bool) { w.report.Armed, w.means.Bell = ok, ok }
 
 // Pending returns the next step of a wait whose work is not known to be done.
 func (w *Wait) Pending(now int64, c Conditions) Step {
+	now = max(now, w.lookedAt, w.began)
 	if w.pended && w.due <= w.lookedAt {
 		w.cpu += min(now-w.lookedAt, leastNap) / int64(w.streams) // any more was spent on something else
 	}
@@ -200,6 +204,7 @@ func (w *Wait) step(now int64, c Conditions) Step {
 // Done ends the wait, whose work was seen done at now, and teaches e what it
 // found. It returns the report and the best guess of when the work ended.
 func (w *Wait) Done(now int64, e *Estimate) (report plan.Report, end int64) {
+	now = max(now, w.lookedAt, w.began)
 	if w.asleepAt != 0 { // somebody else saw it
 		w.Wake(now, true)
 		w.report.Queries--
@@ -283,7 +288,7 @@ func (w *Wait) Expected() (from, to int64) {
 func (w *Wait) doneAuto(now int64, e *Estimate) int64 {
 	r, l := &w.report, &w.lesson
 	l.pending, l.done, l.end = min(w.seenAt, now), now, w.likelyEnd(now)
-	r.Sample = time.Duration(l.end - w.start)
+	r.Sample, e.returned = time.Duration(l.end-w.start), now
 	if !w.pended { // what is learnt is the length of work that has to be waited for
 		r.Sample = 0
 		return l.end

@@ -59,6 +59,7 @@
 
 // rule.go
 #define LEAST_NAP (5 * US)
+#define NEWTON_STEPS 24
 #define LONGEST (2600 * US)
 #define LONGEST_BLIND (850 * US)
 #define BACKSTOP (80 * MS)
@@ -295,13 +296,14 @@ static int64_t late_by(const struct outlook *o, int64_t then, int64_t *probabili
 }
 
 static int64_t reach_of(const struct outlook *o, int64_t most, int64_t allowed) {
-    for (;;) {
+    for (int i = 0; i < NEWTON_STEPS; i++) {
         int64_t p, late = late_by(o, o->now + most, &p);
-        if (late <= allowed * o->left) return most;
-        int64_t step = (late - allowed * o->left) / p;
+        if (late <= allowed * o->left || p <= 0) break;
+        int64_t step = min((late - allowed * o->left) / p, most);
         most -= step;
-        if (step < US + most / 32) return most;
+        if (step < US + most / 32) break;
     }
+    return most;
 }
 
 static int64_t remaining(const struct outlook *o) {
@@ -355,6 +357,7 @@ static int64_t earliest(const struct rule_wait *w) {
 static int64_t tolerated(int64_t age) { return max(PLAIN_LATE, age / 128); }
 
 int64_t rule_pending(struct rule_wait *w, struct rule_waiter *waiter, int64_t now, unsigned flags) {
+    now = max(now, w->seen);
     if (w->looks++ > 0 && w->due <= w->seen) w->cpu += min(now - w->seen, LEAST_NAP);
     int64_t age = now - w->origins[0], price = w->price;
     w->alone = !(flags & RULE_FED);
@@ -472,7 +475,7 @@ static void settle(struct rule_waiter *o, int64_t late, int64_t cpu, int64_t ela
 }
 
 struct rule_result rule_done(struct rule_wait *w, struct rule_waiter *waiter, struct rule_point *point, int64_t now) {
-    w->seen = min(w->seen, now);
+    now = max(now, w->seen);
     learn(point); // only if another thread has left a lesson meanwhile
     point->lesson = (struct rule_lesson){{w->origins[0], w->origins[1]}, w->seen, now, likely_end(w, now)};
     struct rule_result r = {.late = now - w->seen, .cpu = w->cpu};

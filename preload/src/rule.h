@@ -2,7 +2,8 @@
 // which docs/plans.md describes. A test there holds both to the same decisions.
 //
 // It is pure: no allocation, clock, lock, global or floating point. Times are
-// nanoseconds on one monotonic clock, and above 0. One wait goes like this:
+// nanoseconds on one monotonic clock, and above 0. One that is earlier than its
+// wait's last counts as that. One wait goes like this:
 //
 //     if (the work is done) return;           // such a wait teaches nothing
 //     rule_begin(&wait, waiter, point, now(), first_launch);
