@@ -34,3 +34,6 @@ func Judge(s *Stream) bool { return s.dev.watchdog.judge(s) }
 
 // InBlockedCaller reports whether the caller is inside a blocked caller's step.
 func InBlockedCaller() bool { return bytes.Contains(debug.Stack(), []byte("(*blockedCaller).step")) }
+
+// SeemsStuck reports whether waits now keep out of d's driver.
+func SeemsStuck(d *Device) bool { return d.seemsStuck(d.loop.Now(), waitDoubt) }

@@ -7,9 +7,9 @@ import (
 	"github.com/gpuring/gpuring/internal/driver"
 )
 
-// A query takes microseconds. While one is this old, callers that have promised
-// to return keep out of the driver: Wait and WaitAny leave their marks to the
-// loop, Sync marks from another goroutine, and Poll says that the work is pending.
+// A query takes microseconds. While one is this old, those that have promised to
+// return keep out of the driver: the loop and the leaders have another goroutine look,
+// as Sync has one mark, and Poll says that the work is pending.
 const (
 	waitDoubt = 5 * time.Millisecond
 	pollDoubt = 250 * time.Millisecond

@@ -38,7 +38,7 @@ type pollSet struct {
 	served      int             // waits that this round has ended
 	borrower    *blockedCaller  // the one of them, if the seat should be lent to it
 	eagerAt     int64
-	retryAt     int64 // the limiter was full, so no look is due before this
+	retryAt     int64 // the driver seemed stuck, so no look is due before this
 	rang        bool  // a bell was taken, and its looks are still owed
 }
 
@@ -121,7 +121,12 @@ func (k *pollSet) round(now int64, eager bool) {
 		return
 	}
 	d := k.dev
-	slot, ok := d.limiter.enter(querySlots, now)
+	slot, ok := 0, false
+	if !d.loop.Virtual() && d.limiter.oldest(querySlots, now) >= waitDoubt {
+		d.watchdog.lookElsewhere() // this thread has more to lose by hanging
+	} else {
+		slot, ok = d.limiter.enter(querySlots, now)
+	}
 	if k.rang = rang && !ok; !ok {
 		if k.retryAt = now + limiterRetry; d.Err() != nil { // no cursor has a wait left
 			k.looked, k.rang = len(k.due), false
@@ -144,7 +149,7 @@ func (k *pollSet) round(now int64, eager bool) {
 	}
 }
 
-// limiterRetry is how long a set's thread sleeps when a stuck driver holds every slot.
+// limiterRetry is how long a set's thread sleeps while it keeps out of a stuck driver.
 const limiterRetry = int64(time.Millisecond)
 
 // roundBatch ends a round early, so that the waits it has ended run soon, and

@@ -3,6 +3,7 @@ package gpu_test
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -11,6 +12,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
+	"github.com/gpuring/gpuring/gpu/sim"
 	"github.com/gpuring/gpuring/internal/driver/kernels"
 	"github.com/gpuring/gpuring/internal/testing/rig"
 )
@@ -195,7 +197,10 @@ func TestStuckQueryHoldsUpNoOtherWait(t *testing.T) {
 			requireCode(t, gpuring.ErrTimeout, rig.Receive(t, result))
 		}
 		require.NoError(t, rig.Receive(t, inBackground(func() error { return errOf(marks[1].Poll()) })))
-		require.LessOrEqual(t, inside(), 3, "the first caller, the loop and the watchdog")
+		require.LessOrEqual(t, inside(), 2, "the first that looked, and the watchdog")
+		if c.form == "seated" {
+			require.NoError(t, rig.Receive(t, c.Reactor.After(time.Millisecond).Chan()), "the loop kept out")
+		}
 		rig.Eventually(t, "the stuck driver was reported", func() bool { return len(c.warned(gpuring.ErrStuck)) > 0 })
 
 		resume()
@@ -206,6 +211,27 @@ func TestStuckQueryHoldsUpNoOtherWait(t *testing.T) {
 		require.NoError(t, gpu.WaitAll(rig.Context(t), marks[:]...))
 		c.untilHealth(0)
 	}))
+}
+
+func TestWaitsEndBesideOneQueryThatHangs(t *testing.T) {
+	inEveryWay(gpu.Options{}, func(t *testing.T, c *scene) {
+		s, open := c.gated()
+		m := c.Mark(s)
+		var first atomic.Bool
+		resume := make(chan struct{})
+		defer close(resume)
+		require.NoError(t, sim.Intercept(c.Device, func(string) error {
+			if !first.Swap(true) {
+				<-resume
+			}
+			return nil
+		}))
+		go func() { _, _ = m.Poll() }()
+		rig.Eventually(t, "the query seemed stuck", func() bool { return gpu.SeemsStuck(c.Device) })
+		result := c.await(rig.Context(t), m)
+		open()
+		require.NoError(t, rig.Receive(t, result))
+	})(t, rig.Sim)
 }
 
 func TestCloseReturnsWhileTheDriverIsStuck(t *testing.T) {

@@ -123,11 +123,7 @@ func (d *Device) AddProbe(probe func() error) (remove func()) {
 func (g *watchdog) tick() {
 	d := g.dev
 	g.armed.Store(false)
-	streams := slices.DeleteFunc(d.allStreams(), func(s *Stream) bool {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		return s.sought == s.done.Load()
-	})
+	streams := d.awaitedStreams()
 	until := g.checkUntil.Load()
 	if until != 0 && (d.loop.Now() < until || !g.checkUntil.CompareAndSwap(until, 0)) && d.Err() == nil {
 		g.arm()
@@ -166,6 +162,27 @@ func (g *watchdog) tick() {
 		g.alone(func(int64) { _ = d.checked(g.probeDevice()) })
 	}
 	g.runProbes()
+}
+
+func (d *Device) awaitedStreams() []*Stream {
+	return slices.DeleteFunc(d.allStreams(), func(s *Stream) bool {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		return s.sought == s.done.Load()
+	})
+}
+
+// lookElsewhere looks at every awaited stream, for threads that keep out of the driver
+// while another's query hangs. If the whole driver hangs, this takes one more thread.
+func (g *watchdog) lookElsewhere() {
+	if g.inDriver.Load() {
+		return
+	}
+	go g.alone(func(now int64) {
+		for _, s := range g.dev.awaitedStreams() {
+			s.catchUp(now, nil)
+		}
+	})
 }
 
 // alone runs fn inside the limiter, unless an earlier tick is still there.
