@@ -24,17 +24,22 @@ func (s *Stream) After(m Mark) error {
 
 // precede is After, for a caller with the right to submit to the other stream.
 func (m Mark) precede(drv driver.Driver, other driver.Stream) error {
-	s := m.stream
-	s.mu.Lock()
-	if ended, err := s.result(m.seq); ended {
-		s.mu.Unlock()
-		if err != nil {
-			return err
-		}
+	pending, err := m.stream.withEvent(m.seq, func(event driver.Event) error { return drv.After(other, event) })
+	if !pending && err == nil {
 		return drv.Uncaptured(other)
 	}
-	// If the mark ends meanwhile, its event must not come to stand for later work.
-	event := s.pending(m.seq).event
+	return err
+}
+
+// withEvent runs a driver call on the event of a pending mark, and otherwise returns the
+// mark's result. If the mark ends meanwhile, its event does not come to stand for later work.
+func (s *Stream) withEvent(seq uint64, call func(driver.Event) error) (pending bool, err error) {
+	s.mu.Lock()
+	if ended, err := s.result(seq); ended {
+		s.mu.Unlock()
+		return false, err
+	}
+	event := s.pending(seq).event
 	if s.preceding == nil {
 		s.preceding = map[driver.Event]int{}
 	}
@@ -47,7 +52,7 @@ func (m Mark) precede(drv driver.Driver, other driver.Stream) error {
 			delete(s.preceding, event)
 		}
 	}()
-	return drv.After(other, event)
+	return true, call(event)
 }
 
 // inCall reports whether a driver call depends on e's last record. It needs Stream.mu.

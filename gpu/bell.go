@@ -12,6 +12,7 @@ type bellState struct {
 	seq      uint64
 	on       *pollSet // nil before the first, and if the last could not be queued
 	rings    int      // queued for seq
+	asked    bool     // by the plan, so even if it takes a queue too many
 	queueing bool
 	sided    bool // one has been queued, so the side stream is counted
 	queueFn  func()
@@ -43,7 +44,7 @@ func (s *Stream) ring(seq uint64, on *pollSet) (armed, queue bool) {
 	} else {
 		b.rings = 0
 	}
-	if s.pending(seq).estimator.band.Park != plan.Bell && !s.mayRing() { // streams may have come since the wait began
+	if b.asked = s.pending(seq).estimator.band.Park == plan.Bell; !b.asked && !s.mayRing() { // streams may have come since the wait began
 		return false, false
 	}
 	b.seq, b.on, b.queueing = seq, on, true
@@ -55,19 +56,17 @@ func (s *Stream) ring(seq uint64, on *pollSet) (armed, queue bool) {
 // fails, the wait goes on without a bell.
 func (s *Stream) queueBell() {
 	s.mu.Lock()
-	seq, on := s.bell.seq, s.bell.on
-	var m pendingMark
-	if ended, _ := s.result(seq); !ended {
-		m = *s.pending(seq)
-	}
+	seq, on, asked := s.bell.seq, s.bell.on, s.bell.asked
 	s.mu.Unlock()
-	queued := m.estimator != nil && s.dev.callBy(true, func(driver.Driver) error {
-		return s.ringAfter(m.event, on, m.estimator.band.Park == plan.Bell)
-	}) == nil
+	var pending bool
+	err := s.dev.call(func(driver.Driver) (err error) {
+		pending, err = s.withEvent(seq, func(event driver.Event) error { return s.ringAfter(event, on, asked) })
+		return err
+	})
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.bell.queueing = false; queued {
+	if s.bell.queueing = false; pending && err == nil {
 		s.bell.sided = true
 		return
 	}

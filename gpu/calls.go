@@ -34,20 +34,11 @@ func (d *Device) callBy(prompt bool, fn func(driver.Driver) error) error {
 
 func (d *Device) enterBy(prompt bool, done <-chan struct{}, now int64) (slot int, err error) {
 	if prompt && d.Err() == nil {
-		if slot, ok := d.enterPrompt(now); ok {
+		if slot, ok := d.limiter.enter(promptSlots, now); ok {
 			return slot, nil
 		}
 	}
 	return d.enter(done, now)
-}
-
-// enterPrompt takes a slot without waiting, for a call that seldom blocks. That is
-// a query's only if no other is free, since a slow query keeps waits out.
-func (d *Device) enterPrompt(now int64) (slot int, ok bool) {
-	if d.limiter.oldest(querySlots, now) >= min(pollDoubt, d.options.StuckAfter) {
-		return 0, false
-	}
-	return d.limiter.enter(callSlots|querySlots, now)
 }
 
 // elsewhere runs fn on another goroutine, since its driver calls may block. On a

@@ -55,7 +55,7 @@ func (d *Device) stallError(s Stall) error {
 
 // stuck returns an error if a driver call has taken too long.
 func (d *Device) stuck(now int64) error {
-	if age := d.limiter.oldest(callSlots|querySlots, now); age >= d.options.StuckAfter {
+	if age := d.limiter.oldest(allSlots, now); age >= d.options.StuckAfter {
 		return errs.New(gpuring.ErrStuck, "the driver of %v is stuck: a call has not returned for %v", d, age.Round(time.Millisecond))
 	}
 	return nil

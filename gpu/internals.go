@@ -74,7 +74,7 @@ func (internals) Idle(s *Stream, options []MarkOption) (m Mark, idle bool, err e
 	if err != nil {
 		return Mark{}, false, err
 	}
-	first, idle := s.endIfIdle(described.estimator)
+	first, idle := s.endIfIdle(nil, described.estimator)
 	s.dev.tell(&first.owed)
 	return Mark{s, first.seq}, idle, nil
 }

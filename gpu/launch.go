@@ -141,8 +141,11 @@ func (s *Stream) Capture(fn func() error) (g *Graph, err error) {
 }
 
 func (s *Stream) beginCapture(drv driver.Driver, h driver.Stream) error {
-	s.asking.Lock() // a question that overlapped this would destroy the capture
-	defer s.asking.Unlock()
+	// A question that overlapped this would destroy the capture.
+	if err := s.take(s.asking, nil); err != nil {
+		return err
+	}
+	defer func() { s.asking <- struct{}{} }()
 	return drv.BeginCapture(h, driver.CaptureRelaxed)
 }
 

@@ -18,12 +18,14 @@ type callLimiter struct {
 	left    chan struct{} // a call has left the closed limiter
 }
 
-// Queries have slots of their own, so that launches which block on a full
-// queue never keep completions from being seen.
+// Each kind of call has slots of its own, so that those which block on a full queue or
+// beside a free never keep completions, or idle streams, from being seen.
 const (
 	limiterClosed = uint64(1) << 63
-	callSlots     = uint64(1)<<8 - 1
-	querySlots    = ^(callSlots | limiterClosed)
+	callSlots     = uint64(1)<<8 - 1                     // may block
+	promptSlots   = (uint64(1)<<16 - 1) << 8             // seldom block: questions about a stream
+	querySlots    = allSlots &^ callSlots &^ promptSlots // block only in a driver that hangs
+	allSlots      = ^limiterClosed
 )
 
 func (l *callLimiter) init() { l.freed, l.left = make(chan struct{}, 1), make(chan struct{}, 1) }

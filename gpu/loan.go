@@ -47,7 +47,7 @@ func (h *habits) arrive(now int64) {
 	}
 	// Callers that are not lent the seat contend for the driver, and so look slower than
 	// they would be with it. Hence they are judged by their better returns.
-	away := now - h.leftAt
+	away := max(now-h.leftAt, 0) // another caller may have left since now was read
 	h.away, h.leftAt = min(away, cmp.Or(h.away, away)*9/8+1), 0
 	if away > promptGap {
 		h.prompt = max(h.prompt-absence, 0)

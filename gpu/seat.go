@@ -68,12 +68,15 @@ func (s *Stream) seatFor(c *blockedCaller, now int64) (*seat, error) {
 		return d.ownSeats.join(c, maxSeats)
 	}
 	// A few streams get a seat each, which is the most prompt. More share one, and
-	// so share its wake-ups.
-	for _, k := range d.sharedSeats.all() {
-		if k.count.Load() >= 2 || k.size.Load() > 0 && k.leader.Load() == nil {
-			k.join(c, false)
-			return k, nil
-		}
+	// so share its wake-ups. But first, a seat that is lent waits for this caller.
+	shared := d.sharedSeats.all()
+	i := slices.IndexFunc(shared, func(k *seat) bool { return k.size.Load() > 0 && k.leader.Load() == nil })
+	if i < 0 {
+		i = slices.IndexFunc(shared, func(k *seat) bool { return k.count.Load() >= 2 })
+	}
+	if i >= 0 {
+		shared[i].join(c, false)
+		return shared[i], nil
 	}
 	return d.sharedSeats.join(c, d.options.Seats)
 }

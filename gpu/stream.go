@@ -31,9 +31,9 @@ type Stream struct {
 
 	unmarked atomic.Bool // work was queued after the last mark
 
-	// Asking whether the stream is idle needs no right to submit, so it reads this
-	// lock. Closing the stream and beginning a capture take it.
-	asking sync.RWMutex
+	// Asking whether the stream is idle needs no right to submit, but the one token of
+	// this channel. So do closing the stream and beginning a capture.
+	asking chan struct{}
 
 	sideMu sync.Mutex
 	side   driver.Stream // carries the bells; 0 until there is one
@@ -48,7 +48,7 @@ type Stream struct {
 	marks          []pendingMark // a ring, by sequence number
 	events         [2][]driver.Event
 	blocking       map[driver.Event]int // events that a blocking wait is inside
-	preceding      map[driver.Event]int // events that a call of After is inside
+	preceding      map[driver.Event]int // events that a stream is being made to wait for
 	word           flagWord             // set once, with the right to submit too
 	words          map[*Word]struct{}   // of NewWord, and open; WordWaits.Mu is taken after mu
 	cursors        [2]streamCursor
@@ -79,9 +79,10 @@ func (d *Device) NewStream() (*Stream, error) { return d.addStream(madeStream, d
 func (d *Device) addStream(kind streamKind, open func() (driver.Stream, error)) (*Stream, error) {
 	s := &Stream{
 		dev: d, kind: kind, point: d.ownPoint(kind), last: firstSeq, sought: firstSeq,
-		dead: make(chan struct{}), submit: make(chan struct{}, 1),
+		dead: make(chan struct{}), submit: make(chan struct{}, 1), asking: make(chan struct{}, 1),
 	}
 	s.submit <- struct{}{}
+	s.asking <- struct{}{}
 	s.done.Store(firstSeq)
 	for i := range s.cursors {
 		c := &s.cursors[i]
@@ -156,27 +157,37 @@ func (s *Stream) err() error {
 	return nil
 }
 
-// begin takes the right to submit and a slot of the limiter, until end. It gives
-// up with errInterrupted if done closes first.
-func (s *Stream) begin(done <-chan struct{}) (slot int, now int64, err error) {
-	if err = s.err(); err != nil {
-		return 0, 0, err
+// take takes one of the stream's tokens, unless the stream has failed. It gives up with
+// errInterrupted if done closes first.
+func (s *Stream) take(token chan struct{}, done <-chan struct{}) error {
+	if err := s.err(); err != nil {
+		return err
 	}
 	select {
-	case <-s.submit:
+	case <-token:
 	default:
 		select {
-		case <-s.submit:
+		case <-token:
 		case <-s.dead:
-			return 0, 0, s.err()
+			return s.err()
 		case <-done:
-			return 0, 0, errInterrupted
+			return errInterrupted
 		}
 	}
-	if err = s.err(); err == nil {
-		now = s.dev.loop.Now()
-		slot, err = s.dev.enterBy(s.kind == adoptedEvent, done, now)
+	err := s.err()
+	if err != nil {
+		token <- struct{}{}
 	}
+	return err
+}
+
+// begin takes the right to submit and a slot of the limiter, until end.
+func (s *Stream) begin(done <-chan struct{}) (slot int, now int64, err error) {
+	if err = s.take(s.submit, done); err != nil {
+		return 0, 0, err
+	}
+	now = s.dev.loop.Now()
+	slot, err = s.dev.enter(done, now)
 	if err != nil {
 		s.submit <- struct{}{}
 	}
@@ -220,8 +231,12 @@ func (s *Stream) Close() error {
 		return nil // the device's release sees to it
 	}
 	defer func() { s.submit <- struct{}{} }()
-	s.asking.Lock()
-	defer s.asking.Unlock()
+	select {
+	case <-s.asking:
+	case <-d.dead:
+		return nil
+	}
+	defer func() { s.asking <- struct{}{} }()
 	err := d.callBy(!s.takesWork(), func(driver.Driver) error {
 		if !s.retired {
 			s.retired = true

@@ -34,7 +34,7 @@ func (s *Stream) Sync(ctx context.Context, options ...MarkOption) error {
 	d, done := s.dev, ctx.Done()
 	_, timed := ctx.Deadline()
 	var first marking
-	if done != nil && !local && (timed && !d.loop.Virtual() && d.loop.MayBlock() == nil || d.limiter.oldest(callSlots|querySlots, d.loop.Now()) >= waitDoubt) {
+	if done != nil && !local && (timed && !d.loop.Virtual() && d.loop.MayBlock() == nil || s.mayBeBlocked()) {
 		first = s.markElsewhere(done, described)
 	} else {
 		first = s.markUnlessIdle(done, described)
@@ -48,6 +48,12 @@ func (s *Stream) Sync(ctx context.Context, options ...MarkOption) error {
 	return first.err
 }
 
+// mayBeBlocked reports whether a driver call on s is under way, or any has lasted long.
+func (s *Stream) mayBeBlocked() bool {
+	d := s.dev
+	return len(s.submit) == 0 || d.limiter.oldest(allSlots, d.loop.Now()) >= waitDoubt
+}
+
 // marking is the outcome of the first half of Sync.
 type marking struct {
 	seq  uint64
@@ -56,7 +62,7 @@ type marking struct {
 }
 
 func (s *Stream) markUnlessIdle(done <-chan struct{}, described description) marking {
-	if first, idle := s.endIfIdle(described.estimator); idle {
+	if first, idle := s.endIfIdle(done, described.estimator); idle {
 		return first
 	}
 	m, err := s.record(done, described, nil)
@@ -64,13 +70,13 @@ func (s *Stream) markUnlessIdle(done <-chan struct{}, described description) mar
 }
 
 // endIfIdle stands in for a mark if the stream is idle. Its seq is the last mark's.
-func (s *Stream) endIfIdle(e *estimator) (first marking, idle bool) {
+func (s *Stream) endIfIdle(done <-chan struct{}, e *estimator) (first marking, idle bool) {
 	d := s.dev
 	s.mu.Lock()
 	first.seq = s.last
 	s.mu.Unlock()
 	now := d.loop.Now()
-	if !s.idle(now) {
+	if !s.idle(done) {
 		return first, false
 	}
 	// An event can read as pending for a moment after its stream has read as idle.
@@ -94,16 +100,13 @@ func (s *Stream) endIfIdle(e *estimator) (first marking, idle bool) {
 
 // idle reports whether s is known to have no work, and poisons the device if the
 // driver knows of a fault. The driver answers at once about a stream that is idle.
-func (s *Stream) idle(now int64) bool {
-	if !s.asking.TryRLock() {
+func (s *Stream) idle(done <-chan struct{}) bool {
+	if s.take(s.asking, done) != nil {
 		return false
 	}
-	defer s.asking.RUnlock()
+	defer func() { s.asking <- struct{}{} }()
 	d := s.dev
-	if s.err() != nil {
-		return false
-	}
-	slot, ok := d.enterPrompt(now)
+	slot, ok := d.limiter.enter(promptSlots, d.loop.Now())
 	if !ok {
 		return false
 	}

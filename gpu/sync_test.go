@@ -12,6 +12,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
+	"github.com/gpuring/gpuring/gpu/sim"
 	"github.com/gpuring/gpuring/internal/testing/rig"
 	"github.com/gpuring/gpuring/plan"
 )
@@ -58,6 +59,48 @@ func TestSyncOfAnIdleStreamReturnsWhileTheDriverBlocksMarks(t *testing.T) {
 			}
 		}
 	}))
+}
+
+// The question whether a stream is idle is itself blocked while its queue is full.
+func TestSyncsOfAFullStreamHoldUpNoOtherStream(t *testing.T) {
+	rig.EachInjectable(t, inWays(everyWay[:1], gpu.Options{}, func(t *testing.T, c *scene) {
+		full, other := c.Stream(), c.Stream()
+		m := c.Mark(other)
+		defer c.Obstruct(full, rig.FullQueue)()
+		var results []<-chan error
+		for range 64 {
+			results = append(results, inBackground(func() error { return full.Sync(briefly(t)) }))
+		}
+		for _, result := range results {
+			requireCode(t, gpuring.ErrTimeout, rig.Receive(t, result))
+		}
+		require.NoError(t, m.Wait(rig.Context(t)))
+		c.Busy(other, time.Microsecond)
+		require.NoError(t, other.Sync(rig.Context(t)))
+	}))
+}
+
+func TestSyncCanBeCancelledBehindALaunchThatIsBlocked(t *testing.T) {
+	v := newVirtualScene(t, gpu.Options{}) // its clock stands still, so no call seems old
+	s, entered, resume := got(v.NewStream()), make(chan string), make(chan struct{})
+	defer close(resume)
+	require.NoError(t, sim.Intercept(v.Device, func(call string) error {
+		if call == "Work" || call == "QueryStream" {
+			select {
+			case entered <- call:
+			case <-resume:
+			}
+			<-resume
+		}
+		return nil
+	}))
+	go func() { _ = sim.Work(s, time.Second) }()
+	require.Equal(t, "Work", rig.Receive(t, entered))
+	ctx, cancel := context.WithCancel(context.Background())
+	result := inBackground(func() error { return s.Sync(ctx) })
+	require.Equal(t, "QueryStream", rig.Receive(t, entered))
+	cancel()
+	requireCode(t, gpuring.ErrCancelled, rig.Receive(t, result))
 }
 
 func TestSyncOfAnIdleStreamIsAWaitLikeAnyOther(t *testing.T) {

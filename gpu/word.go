@@ -195,8 +195,7 @@ func (w *wordReader) Look(now int64) {
 func (w *wordReader) ask() {
 	defer w.asking.Store(false)
 	g, d := &w.waits, w.stream.dev
-	now := d.loop.Now()
-	idle := w.stream.idle(now)
+	idle, now := w.stream.idle(nil), d.loop.Now()
 	g.Mu.Lock()
 	defer g.Mu.Unlock()
 	seen := g.Observe()
