@@ -70,6 +70,12 @@ int gpuring_get_stats(gpuring_device device, gpuring_stats *stats) {
   return give((uint32_t *)stats, &known, sizeof known, ENTER(grStats(device, &known)));
 }
 
+int gpuring_get_point_stats(gpuring_device device, gpuring_point_stats *stats, size_t room, size_t *count) {
+  if (count) *count = 0;
+  if (room && check_size((uint32_t *)stats)) return GPURING_ERR_INVALID;
+  return ENTER(grPointStats(device, stats, room ? stats->size : 0, room, count));
+}
+
 int gpuring_close(gpuring_device device) { return ENTER(grClose(device)); }
 
 int gpuring_poison(gpuring_device device, const char *cause) { return ENTER(grPoison(device, (char *)cause)); }
@@ -112,6 +118,8 @@ int gpuring_stream_native(gpuring_stream stream, void **native) {
 int gpuring_stream_cancel(gpuring_stream stream) { return ENTER(grStreamCancel(stream)); }
 
 int gpuring_stream_close(gpuring_stream stream) { return ENTER(grStreamClose(stream)); }
+
+int gpuring_expect(gpuring_stream stream, int64_t length_ns) { return ENTER(grExpect(stream, length_ns)); }
 
 int gpuring_sync(gpuring_stream stream) { return ENTER(grSync(stream, 0, 0, GPURING_FOREVER, NULL)); }
 

@@ -3,8 +3,8 @@
 // Command capi is libgpuring, the C library. gpuring.h is its interface, and
 // capi.mk builds it.
 //
-// entry.c holds the public functions, and each calls its namesake in this file,
-// on the caller's own thread. Only this file knows C's types.
+// entry.c holds the public functions, and each calls its namesake in this file or
+// in reports.go, on the caller's own thread. Only these two know C's types.
 package main
 
 /*
@@ -19,14 +19,12 @@ import (
 	"os"
 	"strings"
 	"time"
-	"unicode/utf8"
 	"unsafe"
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/gpu/sim"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/reactor"
 )
 
 func main() {}
@@ -151,65 +149,6 @@ func grHealth(h C.gpuring_device) C.int {
 	return on(h, func(d *device) error { return d.Health().Err })
 }
 
-// setText copies as many whole characters as fit into a zeroed array.
-func setText(to []C.char, text string) {
-	n := min(len(text), len(to)-1)
-	for n > 0 && n < len(text) && !utf8.RuneStart(text[n]) {
-		n--
-	}
-	for i := range n {
-		to[i] = C.char(text[i])
-	}
-}
-
-//export grInfo
-func grInfo(h C.gpuring_device, out *C.gpuring_info) C.int {
-	return on(h, func(d *device) error {
-		info := d.Info()
-		out.ordinal, out.hardware_queues, out.max_marks = C.int32_t(info.Ordinal), C.int32_t(info.Queues), C.int32_t(d.maxMarks)
-		setText(out.driver[:], info.Driver)
-		setText(out.driver_version[:], info.Version)
-		setText(out.backend[:], d.Reactor().Backend())
-		setText(out.name[:], info.Name)
-		setText(out.id[:], info.ID)
-		if why := d.Reactor().Fallback(); why != nil {
-			setText(out.fallback[:], why.Error())
-		}
-		return nil
-	})
-}
-
-func setHistogram(to *C.gpuring_histogram, h *reactor.Histogram) {
-	*(*[C.GPURING_BUCKETS]uint64)(unsafe.Pointer(&to.counts)) = h.Counts // compiles only while the lengths agree
-	to.sum_ns = C.uint64_t(h.Sum)
-}
-
-//export grStats
-func grStats(h C.gpuring_device, out *C.gpuring_stats) C.int {
-	return on(h, func(d *device) error {
-		s, r := d.Stats(), d.Reactor().Stats()
-		if s.Lost {
-			out.lost = 1
-		}
-		out.streams = C.uint64_t(s.Streams)
-		out.pending_marks = C.uint64_t(s.PendingMarks)
-		out.pending_waits = C.uint64_t(s.PendingWaits)
-		out.oldest_wait_ns = C.uint64_t(s.OldestWait)
-		out.served_by_callers = C.uint64_t(s.ServedByCallers)
-		out.served_by_loop = C.uint64_t(s.ServedByLoop)
-		out.cancelled = C.uint64_t(s.Cancelled)
-		out.failed = C.uint64_t(s.Failed)
-		out.stalls = C.uint64_t(s.Stalls)
-		out.wakeups = C.uint64_t(s.Wakeups + r.Wakeups)
-		out.caller_asleep_ns = C.uint64_t(s.Asleep)
-		out.loop_asleep_ns = C.uint64_t(r.Asleep)
-		out.loop_spinning_ns = C.uint64_t(r.Spinning)
-		setHistogram(&out.wait_time, &s.WaitTime)
-		setHistogram(&out.loop_lag, &r.Lag)
-		return nil
-	})
-}
-
 //export grPoint
 func grPoint(h C.gpuring_device, name, plan *C.char, out *C.gpuring_point) C.int {
 	return on(h, func(d *device) error {
@@ -265,6 +204,11 @@ func grStreamCancel(h C.gpuring_stream) C.int {
 
 //export grStreamClose
 func grStreamClose(h C.gpuring_stream) C.int { return on(h, (*stream).close) }
+
+//export grExpect
+func grExpect(h C.gpuring_stream, length C.int64_t) C.int {
+	return on(h, func(s *stream) error { return s.setExpected(time.Duration(length)) })
+}
 
 //export grSync
 func grSync(h C.gpuring_stream, point C.gpuring_point, rows, timeout C.int64_t, out *C.gpuring_mark) C.int {

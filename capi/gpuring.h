@@ -201,6 +201,32 @@ int gpuring_get_stats(gpuring_device device, gpuring_stats *stats);
  * or 256 bytes of name. */
 int gpuring_get_point(gpuring_device device, const char *name, const char *plan, gpuring_point *point);
 
+#define GPURING_LATENESS_BUCKETS 20
+
+/* What waiting has cost at the points of one name. The counts only grow, and leave
+ * out the plan "block". A wait's lateness is an upper bound on how long after the
+ * end of its work that was seen. */
+typedef struct gpuring_point_stats {
+  uint32_t size;
+  char name[260]; /* "" for marks with no point */
+  uint64_t waits;
+  uint64_t cpu_ns;
+  /* The waits that may have been late, by cause. */
+  uint64_t surprises;    /* the work ended when that was not expected */
+  uint64_t late_wakeups; /* a sleep lasted longer than was asked */
+  uint64_t busy_loops;   /* the thread that looked was serving other waits */
+  uint64_t bells;        /* a host callback was slow to wake the waiter */
+  uint64_t lateness_sum_ns;
+  /* counts[i] is of those above bounds[i-1], up to bounds[i]. The last is UINT64_MAX. */
+  uint64_t lateness_counts[GPURING_LATENESS_BUCKETS];
+  uint64_t lateness_bounds_ns[GPURING_LATENESS_BUCKETS];
+} gpuring_point_stats;
+
+/* Fills up to room elements, in order of name, and sets *count to how many there
+ * are, which may be more. The first is always that of "". The caller sets
+ * stats[0].size, unless room is 0. It makes no driver call. Since 1.1. */
+int gpuring_get_point_stats(gpuring_device device, gpuring_point_stats *stats, size_t room, size_t *count);
+
 /* ---- Streams ---- */
 
 /* Serves a cudaStream_t, CUstream or hipStream_t of any context on the device. It
@@ -248,6 +274,10 @@ int gpuring_stream_close(gpuring_stream stream);
  * A wait's result is GPURING_OK once the work is done. After DEVICE_LOST, CLOSED,
  * CANCELLED or TIMEOUT the work may still run, so keep the memory that it uses. */
 
+/* Says how long the work of the stream's next mark or sync should take, up to 24
+ * hours. 0 says nothing. A wrong length costs little. Since 1.1. */
+int gpuring_expect(gpuring_stream stream, int64_t length_ns);
+
 /* Waits for the work queued so far, in place of cudaStreamSynchronize. It is
  * gpuring_record and gpuring_wait, but returns at once for an idle stream. */
 int gpuring_sync(gpuring_stream stream);
@@ -263,7 +293,7 @@ int gpuring_sync_with(gpuring_stream stream, gpuring_point point, int64_t rows, 
 int gpuring_sync_slice(gpuring_stream stream, gpuring_point point, int64_t rows, int64_t slice_ns, gpuring_mark *mark);
 
 /* Marks the work queued so far, and nothing later. point may be 0 for the
- * stream's own. rows is the batch's size, which chooses the plan's band, or 0.
+ * stream's own. rows is the batch's size, on which lengths are learnt, or 0.
  * Fails with LIMIT while max_marks are unfinished, with DEVICE_LOST or DRIVER,
  * and with CAPTURING, leaving the capture whole, while the stream captures. */
 int gpuring_record(gpuring_stream stream, gpuring_point point, int64_t rows, gpuring_mark *mark);

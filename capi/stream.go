@@ -12,6 +12,7 @@ import (
 	"github.com/gpuring/gpuring/internal/bridge"
 	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/predict"
 )
 
 // mark has the layout of gpuring_mark.
@@ -43,6 +44,14 @@ type hints struct {
 	expect time.Duration // or 0
 }
 
+func (s *stream) setExpected(length time.Duration) error {
+	if length < 0 || int64(length) > predict.MaxExpect {
+		return errs.New(gpuring.ErrInvalid, "work cannot be expected to take %v: give 0 to 24 hours", length)
+	}
+	s.expect.Store(int64(length))
+	return nil
+}
+
 // takeHints uses up the stream's expected length.
 func (s *stream) takeHints(handle uint64, rows int) (hints, error) {
 	h := hints{rows: rows, expect: time.Duration(s.expect.Swap(0))}
@@ -58,7 +67,7 @@ func (s *stream) takeHints(handle uint64, rows int) (hints, error) {
 
 // options is small enough to be inlined, which keeps them off the heap.
 func (h hints) options() []gpu.MarkOption {
-	options := []gpu.MarkOption{h.point, gpu.Rows(h.rows)}
+	options := []gpu.MarkOption{h.point, gpu.Rows(h.rows), gpu.Expect(h.expect)}
 	if h.point == nil {
 		return options[1:]
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/internal/testing/allocs"
 )
 
@@ -40,6 +41,16 @@ func TestSyncAllocatesNothing(t *testing.T) {
 		}
 	}
 	require.NoError(t, err)
+}
+
+func TestExpectedLengthGoesToTheNextMarkAlone(t *testing.T) {
+	s := openStream(t)
+	require.NoError(t, s.setExpected(time.Second))
+	for _, want := range []time.Duration{time.Second, 0} {
+		h, err := s.takeHints(0, 7)
+		require.NoError(t, err)
+		require.Equal(t, []gpu.MarkOption{gpu.Rows(7), gpu.Expect(want)}, h.options())
+	}
 }
 
 func TestEarlierTimerNeitherEndsNorLosesALaterDeadline(t *testing.T) {

@@ -428,6 +428,41 @@ static void case_slices(void) {
   FAILS(TIMEOUT, gpuring_wait(m, MS));
 }
 
+static void case_point_stats(void) {
+  gpuring_stream s = new_stream();
+  gpuring_point point;
+  size_t count;
+  OK(gpuring_get_point(device, "decode", NULL, &point));
+  FAILS(INVALID, gpuring_expect(s, -1));
+  FAILS(INVALID, gpuring_expect(s, 25 * HOUR));
+  for (int i = 0; i < 5; i++) {
+    work(s, 2 * MS);
+    OK(gpuring_expect(s, 2 * MS));
+    OK(gpuring_sync_with(s, point, 0, -1, NULL));
+  }
+  OK(gpuring_get_point_stats(device, NULL, 0, &count));
+  CHECK(count == 2);
+  FAILS(INVALID, gpuring_get_point_stats(device, NULL, 1, &count));
+
+  struct {
+    gpuring_point_stats known;
+    uint64_t later;
+  } newer[3] = {{.known.size = sizeof *newer}, {.later = 77}, {.known.waits = 77}};
+  FAILS(INVALID, gpuring_get_point_stats(device, &newer->known, 3, NULL));
+  OK(gpuring_get_point_stats(device, &newer->known, 3, &count));
+  const gpuring_point_stats *p = &newer[1].known;
+  CHECK(count == 2 && !*newer->known.name && newer[1].later == 77 && newer[2].known.waits == 77);
+  CHECK(p->size == sizeof *p && !strcmp(p->name, "decode") && p->waits == 5);
+  CHECK(p->lateness_bounds_ns[5] == 50000 && p->lateness_bounds_ns[GPURING_LATENESS_BUCKETS - 1] == UINT64_MAX);
+  uint64_t counted = 0;
+  for (int i = 0; i < GPURING_LATENESS_BUCKETS; i++) counted += p->lateness_counts[i];
+  CHECK(counted == 5);
+
+  gpuring_point_stats one[2] = {GPURING_INIT(gpuring_point_stats)};
+  OK(gpuring_get_point_stats(device, one, 1, &count));
+  CHECK(count == 2 && one[1].size == 0);
+}
+
 static void hold_up_records(int hold) {
   CU(standin_hang, "cuEventCreate", hold);
   CU(standin_hang, "cuEventRecord", hold);
@@ -552,7 +587,7 @@ int main(int argc, char **argv) {
   } cases[] = {CASE(sync),  CASE(timeout), CASE(handles), CASE(structs), CASE(queue), CASE(edges),
                CASE(fault), CASE(poison),  CASE(fork),    CASE(signals), CASE(exit),  CASE(codes),
                CASE(environment), CASE(altstack), CASE(slices), CASE(cuda_held_up), CASE(cuda_event), CASE(cuda_all),
-               CASE(cuda_callers_streams)};
+               CASE(cuda_callers_streams), CASE(point_stats)};
   size_t i = 0;
   CHECK(argc == 3);
   while (strcmp(cases[i].name, argv[2])) CHECK(++i < sizeof cases / sizeof *cases);

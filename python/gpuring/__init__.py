@@ -1,7 +1,8 @@
 """Wait for GPU streams at the speed of spinning and the CPU of sleeping.
 
-`gpuring.synchronize(stream)` replaces `stream.synchronize()`. Any thread may call anything here, and every
-failure is an `Error`, or a TypeError for an argument of the wrong type. The library is loaded on first use.
+`gpuring.synchronize` replaces a stream's, an event's or a device's own `synchronize()`. Any thread may call anything
+here, and every failure is an `Error`, or a TypeError for an argument of the wrong type. The library is loaded on
+first use.
 """
 
 from ._aio import synchronize_async
@@ -24,7 +25,7 @@ from ._errors import (
     StuckError,
     WaitTimeoutError,
 )
-from ._health import Histogram, Stats, health, poison, stats
+from ._health import Histogram, PointStats, Stats, health, poison, stats
 from ._sync import synchronize
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "NoDeviceError",
     "NoDriverError",
     "PlanError",
+    "PointStats",
     "StalledError",
     "Stats",
     "StuckError",

@@ -95,7 +95,9 @@ class Pool:
         self._all[adoption] = key
         return adoption
 
-    def mark(self, key: Key, source: object, call: _lib.Function, mark: Mark, *arguments: int) -> tuple[Adoption, int]:
+    def mark(
+        self, key: Key, source: object, expect: int, call: _lib.Function, mark: Mark, *arguments: int
+    ) -> tuple[Adoption, int]:
         """Makes a call that marks, and returns its code with the adoption, which the caller must give back.
 
         A handle may mean another stream than when it was adopted: a default stream's does under another context.
@@ -106,6 +108,8 @@ class Pool:
             while True:
                 adoption = self.borrow(key)
                 try:
+                    if expect:
+                        _lib.quick("expect")(adoption.handle, expect)  # if it fails, so does the next call
                     code = call(adoption.handle, *arguments, mark)
                 except BaseException:  # from a signal handler
                     adoption.give_back(False, mark, source)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from . import _lib
 from ._adoptions import Adoption
 from ._errors import Code, WaitTimeoutError, error
-from ._lib import INT64_MAX, Completion, Mark, check, failure, integer, nanoseconds
+from ._lib import INT64_MAX, Completion, Mark, check, expected, failure, integer, nanoseconds
 from ._streams import WHOLE_DEVICE, locate
 
 if TYPE_CHECKING:  # importing it takes longer than all the rest
@@ -95,6 +95,7 @@ def synchronize_async(
     *,
     point: str | None = None,
     rows: int = 0,
+    expect: float | None = None,
     timeout: float | None = None,
     device: object = None,
 ) -> "asyncio.Future[None]":
@@ -110,6 +111,7 @@ def synchronize_async(
     owner, key = locate(stream, device)
     site = 0 if point is None else owner.point(point)
     rows = integer(rows, "rows", INT64_MAX)
+    length = 0 if expect is None else expected(expect)
     if timeout is not None:
         timeout = nanoseconds(timeout, "timeout") / 1e9
     if key is None:
@@ -120,7 +122,7 @@ def synchronize_async(
     if queue is None:
         queue = _queues[id(loop)] = _Queue(loop)
     mark = Mark()
-    adoption, code = owner.adoptions.mark(key, stream, owner.lib.gpuring_record_async, mark, site, rows)
+    adoption, code = owner.adoptions.mark(key, stream, length, owner.lib.gpuring_record_async, mark, site, rows)
     try:
         check(code)
         return queue.watch(adoption, mark, stream, timeout)

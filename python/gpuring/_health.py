@@ -1,10 +1,13 @@
 """Health, statistics and poisoning. Each call opens its device if need be."""
 
 import ctypes
-from dataclasses import dataclass
+import itertools
+import math
+from dataclasses import dataclass, field
 
 from . import _lib
-from ._errors import Code, Error
+from ._devices import Device
+from ._errors import Code, Error, InvalidError
 from ._streams import named
 
 
@@ -39,6 +42,32 @@ class Histogram:
 
 
 @dataclass(frozen=True)
+class PointStats:
+    """What waiting has cost at one point. Times are in seconds, and the counts only grow.
+
+    A wait's lateness is an upper bound on how long after the end of its work that was seen.
+    """
+
+    waits: int
+    cpu: float
+    # The waits that may have been late, by cause.
+    surprises: int  # the work ended when that was not expected
+    late_wakeups: int  # a sleep lasted longer than was asked
+    busy_loops: int  # the thread that looked was serving other waits
+    bells: int  # a host callback was slow to wake the waiter
+    lateness_total: float
+    lateness_counts: tuple[int, ...]  # each is of those above the bound before, up to its own
+    lateness_bounds: tuple[float, ...]  # the last is infinite
+
+    def lateness(self, share: float) -> float:
+        """Returns the least bound that this share of the waits, such as 0.99, stayed within. With no waits it is 0."""
+        if not 0 <= share <= 1:
+            raise InvalidError(f"the share is {share}, and must be from 0 to 1")
+        counted = zip(itertools.accumulate(self.lateness_counts), self.lateness_bounds, strict=True)
+        return next((bound for within, bound in counted if within and within / self.waits >= share), 0.0)
+
+
+@dataclass(frozen=True)
 class Stats:
     """A snapshot of a device. Times are in seconds, and everything from `served_by_callers` on only grows."""
 
@@ -62,10 +91,34 @@ class Stats:
     loop_spinning: float
     wait_time: Histogram
     loop_lag: Histogram
+    points: dict[str, PointStats] = field(default_factory=dict, hash=False)  # by name; "" is for waits with none
 
 
 def _histogram(raw: _lib.Histogram) -> Histogram:
     return Histogram(tuple(raw.counts), raw.sum_ns / 1e9)
+
+
+def _point(raw: _lib.PointStats) -> PointStats:
+    return PointStats(
+        waits=raw.waits,
+        cpu=raw.cpu_ns / 1e9,
+        surprises=raw.surprises,
+        late_wakeups=raw.late_wakeups,
+        busy_loops=raw.busy_loops,
+        bells=raw.bells,
+        lateness_total=raw.lateness_sum_ns / 1e9,
+        lateness_counts=tuple(raw.lateness_counts),
+        lateness_bounds=(*(bound / 1e9 for bound in raw.lateness_bounds_ns[:-1]), math.inf),
+    )
+
+
+def _points(owner: Device) -> dict[str, PointStats]:
+    count = ctypes.c_size_t(8)
+    while True:
+        raw = (_lib.PointStats * count.value)(_lib.PointStats(ctypes.sizeof(_lib.PointStats)))
+        _lib.check(owner.lib.gpuring_get_point_stats(owner.handle, raw, len(raw), count))
+        if count.value <= len(raw):
+            return {point.name.decode(errors="replace"): _point(point) for point in raw[: count.value]}
 
 
 def stats(device: object = None) -> Stats:
@@ -94,4 +147,5 @@ def stats(device: object = None) -> Stats:
         loop_spinning=raw.loop_spinning_ns / 1e9,
         wait_time=_histogram(raw.wait_time),
         loop_lag=_histogram(raw.loop_lag),
+        points=_points(owner),
     )

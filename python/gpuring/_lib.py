@@ -65,6 +65,16 @@ class Stats(Structure):
     )
 
 
+class PointStats(Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("name", c_char * 260),
+        *((name, c_uint64) for name in ("waits", "cpu_ns", "surprises", "late_wakeups", "busy_loops", "bells")),
+        ("lateness_sum_ns", c_uint64),
+        *((name, c_uint64 * 20) for name in ("lateness_counts", "lateness_bounds_ns")),
+    )
+
+
 _HANDLE, _OUT = c_uint64, POINTER(c_uint64)
 _ARGUMENTS: dict[str, tuple[type, ...]] = {
     "open": (POINTER(Options), _OUT),
@@ -73,6 +83,7 @@ _ARGUMENTS: dict[str, tuple[type, ...]] = {
     "health": (_HANDLE,),
     "get_info": (_HANDLE, POINTER(Info)),
     "get_stats": (_HANDLE, POINTER(Stats)),
+    "get_point_stats": (_HANDLE, POINTER(PointStats), c_size_t, POINTER(c_size_t)),
     "get_point": (_HANDLE, c_char_p, c_char_p, _OUT),
     "adopt": (_HANDLE, c_void_p, _OUT),
     "adopt_event": (_HANDLE, c_void_p, _OUT),
@@ -81,6 +92,7 @@ _ARGUMENTS: dict[str, tuple[type, ...]] = {
     "stream_new": (_HANDLE, _OUT),
     "stream_native": (_HANDLE, POINTER(c_void_p)),
     "stream_close": (_HANDLE,),
+    "expect": (_HANDLE, c_int64),
     "sync_with": (_HANDLE, _HANDLE, c_int64, c_int64, POINTER(Mark)),
     "sync_slice": (_HANDLE, _HANDLE, c_int64, c_int64, POINTER(Mark)),
     "record_async": (_HANDLE, _HANDLE, c_int64, POINTER(Mark)),
@@ -158,3 +170,10 @@ def nanoseconds(seconds: float, what: str) -> int:
     if not seconds >= 0:  # NaN too
         raise InvalidError(f"{what} is {seconds}, and must be 0 or more seconds")
     return int(min(seconds * 10**9, INT64_MAX))
+
+
+def expected(seconds: float) -> int:
+    """Checks the argument `expect`, and returns it in nanoseconds."""
+    if seconds > 24 * 3600:
+        raise InvalidError(f"expect is {seconds}, and must be at most 24 hours")
+    return nanoseconds(seconds, "expect")

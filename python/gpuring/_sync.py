@@ -5,7 +5,7 @@ import time
 
 from ._devices import Device
 from ._errors import Code
-from ._lib import FOREVER, INT64_MAX, Mark, check, integer, nanoseconds
+from ._lib import FOREVER, INT64_MAX, Mark, check, expected, integer, nanoseconds
 from ._streams import WHOLE_DEVICE, locate
 
 # Python runs signal handlers only between calls, so its main thread waits in slices of this many nanoseconds.
@@ -17,6 +17,7 @@ def synchronize(
     *,
     point: str | None = None,
     rows: int = 0,
+    expect: float | None = None,
     timeout: float | None = None,
     device: object = None,
 ) -> None:
@@ -25,7 +26,8 @@ def synchronize(
     stream: a stream or an event of PyTorch, CuPy or Numba, or a stream's raw handle, where 0 is the default stream.
         With none, the wait covers every stream of the device.
     point: names a place in the program whose waits take a similar time. Each stream has its own; events share one.
-    rows: the size of the batch, which chooses the plan's band.
+    rows: the size of the batch. Lengths are learnt by it, and it chooses the plan's band.
+    expect: how long the work should take, in seconds. A wrong length costs little.
     timeout: in seconds.
     device: where a raw handle belongs. The default is the calling thread's current device.
 
@@ -35,6 +37,7 @@ def synchronize(
     owner, key = locate(stream, device)
     site = 0 if point is None else owner.point(point)
     rows = integer(rows, "rows", INT64_MAX)
+    length = 0 if expect is None else expected(expect)
     call, first, deadline = owner.lib.gpuring_sync_slice, _SLICE, None
     if timeout is not None:
         limit = nanoseconds(timeout, "timeout")
@@ -44,7 +47,7 @@ def synchronize(
         return
     # All that can be is done before the call, while the GPU still works. What follows it keeps the GPU idle.
     mark = Mark()
-    adoption, code = owner.adoptions.mark(key, stream, call, mark, site, rows, first)
+    adoption, code = owner.adoptions.mark(key, stream, length, call, mark, site, rows, first)
     try:
         if code:
             code = _go_on(owner, mark, code, deadline)

@@ -1,3 +1,4 @@
+import asyncio
 import ctypes
 import math
 import pickle
@@ -134,6 +135,9 @@ def test_destroyed_streams_are_never_touched(engine, plan):
         ({"rows": -1}, gpuring.InvalidError, "rows"),
         ({"rows": 2**64}, gpuring.InvalidError, "rows"),
         ({"rows": 1.5}, TypeError, "rows"),
+        ({"expect": -1}, gpuring.InvalidError, "expect"),
+        ({"expect": math.nan}, gpuring.InvalidError, "expect"),
+        ({"expect": math.inf}, gpuring.InvalidError, "24 hours"),
         ({"timeout": -1}, gpuring.InvalidError, "timeout"),
         ({"timeout": math.nan}, gpuring.InvalidError, "timeout"),
         ({"point": "a\0b"}, gpuring.InvalidError, "NUL"),
@@ -149,6 +153,40 @@ def test_destroyed_streams_are_never_touched(engine, plan):
 def test_bad_arguments(options, error, says):
     with pytest.raises(error, match=says):
         gpuring.synchronize(**{"stream": 0, **options})
+
+
+def test_statistics_by_point(gpu):
+    stream, names = gpu.stream(), [f"étape {i}" for i in range(20)]
+    assert gpuring.stats(gpu.name).points[""].lateness(0.99) == 0
+    for name in names * 2:
+        stream.work(0.002)
+        gpuring.synchronize(stream, point=name, expect=0.002)
+    points = gpuring.stats(gpu.name).points
+    assert set(points) == {"", *names}
+    assert all(points[name].waits == sum(points[name].lateness_counts) == 2 for name in names)
+    assert sum(point.cpu for point in points.values()) > 0
+    assert 50e-6 in points[""].lateness_bounds
+
+
+def test_lateness_by_share():
+    point = gpuring.PointStats(100, 0, 0, 0, 0, 0, 0, (0, 98, 1, 1), (1e-6, 2e-6, 5e-6, math.inf))
+    assert [point.lateness(share) for share in (0, 0.98, 0.99, 1)] == [2e-6, 2e-6, 5e-6, math.inf]
+    with pytest.raises(gpuring.InvalidError, match="99"):
+        point.lateness(99)
+
+
+def test_an_expected_length_reaches_the_library(monkeypatch):
+    told, quick = [], _lib.quick
+    monkeypatch.setattr(_lib, "quick", lambda name: lambda stream, ns: told.append((ns, quick(name)(stream, ns))))
+    stream = sim.Stream()
+
+    async def main():
+        await gpuring.synchronize_async(stream, expect=0.25)
+
+    gpuring.synchronize(stream, expect=0.5)
+    gpuring.synchronize(stream)
+    asyncio.run(main())
+    assert told == [(500_000_000, 0), (250_000_000, 0)]
 
 
 def test_configure():
@@ -174,9 +212,9 @@ def test_codes_are_those_of_c_and_survive_pickling():
 def test_structs_are_those_of_c():
     pinned = (ROOT / "capi/testdata/layout.c").read_text()
     sizes = re.findall(r"^SIZE\(gpuring_(\w+), (\d+)", pinned, re.MULTILINE)
-    assert len(sizes) == 6
+    assert len(sizes) == 7
     for name, size in sizes:
-        struct = getattr(_lib, name.title())
+        struct = getattr(_lib, name.title().replace("_", ""))
         assert ctypes.sizeof(struct) == int(size)
         for field, offset, length in re.findall(rf"FIELD\(gpuring_{name}, (\w+), (\d+), (\d+)", pinned):
             assert (getattr(struct, field).offset, getattr(struct, field).size) == (int(offset), int(length))
