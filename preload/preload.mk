@@ -2,7 +2,7 @@
 
 LIB_OUT ?= build/lib
 
-.PHONY: preload
+.PHONY: preload lint-preload
 
 # libdl and libpthread are named outright, so that it also loads where they are not yet part of libc.
 # It is moved into place, since writing over a library crashes the processes that have it loaded.
@@ -11,3 +11,11 @@ preload:
 	$(CC) -O2 -Wall -Wextra -Werror -shared -fPIC -o "$(LIB_OUT)/preload.new" preload/src/*.c \
 		-Wl,--no-as-needed -l:libdl.so.2 -l:libpthread.so.0
 	mv -f "$(LIB_OUT)/preload.new" "$(LIB_OUT)/libgpuring-preload.so"
+
+# The measuring programs import frameworks that only a machine with a GPU has.
+lint-python: lint-preload
+lint-preload:
+	cd python && $(PYTOOLS)ruff check --config pyproject.toml ../preload
+	cd python && $(PYTOOLS)ruff format --config pyproject.toml --check ../preload
+	cd python && $(PYTOOLS)mypy --ignore-missing-imports ../preload/measure
+	$(CC) -Wall -Wextra -Werror -fsyntax-only preload/measure/*.c

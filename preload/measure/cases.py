@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -94,7 +95,7 @@ def reset() -> None:
     memory, size = ctypes.c_void_p(), ctypes.c_size_t(1 << 28)
     for _ in range(3):
         print(runtime.cudaMalloc(ctypes.byref(memory), size))
-        for wait in (lambda: runtime.cudaStreamSynchronize(None), runtime.cudaDeviceSynchronize):
+        for wait in (partial(runtime.cudaStreamSynchronize, None), runtime.cudaDeviceSynchronize):
             print({runtime.cudaMemsetAsync(memory, 1, size, None) for _ in range(200)}, wait())
         print(runtime.cudaGetLastError(), runtime.cudaDeviceReset())
 

@@ -48,7 +48,7 @@ class Copy:
 
     def line(self) -> str:
         assert self.process.stdout
-        return self.process.stdout.readline() or sys.exit(f"a copy ({self.way}) has ended; see its messages above")
+        return str(self.process.stdout.readline()) or sys.exit(f"a copy ({self.way}) has ended; see its messages above")
 
 
 def cpu_seconds(pids: list[int]) -> float:

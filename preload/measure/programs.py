@@ -121,16 +121,17 @@ def jax_loop() -> Turn:
 
     weights = jax.random.normal(jax.random.key(1), (4096, 4096)) / 64
 
-    @jax.jit
     def step(x: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
         for _ in range(4):
             x = jax.numpy.tanh(x @ w)
         return x, x[0, 0]
 
+    jitted = jax.jit(step)
+
     def turn() -> float:
         x = weights
         for _ in range(30):
-            x, corner = step(x, weights)
+            x, corner = jitted(x, weights)
             last = float(corner)
         return last
 

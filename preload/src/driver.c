@@ -59,6 +59,8 @@ bool driver_serves(void *real) {
   return same;
 }
 
+void driver_after_fork(void) { lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER; }
+
 // The statuses after which a context is of no more use.
 bool driver_broken(int status) {
   switch (status) {

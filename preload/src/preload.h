@@ -111,6 +111,7 @@ bool driver_serves(void *real);
 // Finds a symbol in the driver, or in a library preloaded after us.
 void *driver_symbol(const char *symbol);
 bool driver_broken(int status);
+void driver_after_fork(void);
 
 // For as long as it lasts, our calls harm no graph capture.
 struct scope {

@@ -95,6 +95,7 @@ static void forked(void) {
   all_threads = NULL;
   pid = 0;
   contexts_ending = event_waiters = frees_in_driver = 0;
+  driver_after_fork();
   streams_after_fork();
   events_after_fork();
 }

@@ -10,6 +10,7 @@ struct shared *shared;
 const char *route;
 handle context;
 uint64_t on_device;
+uint64_t gate_limit_ns = 120000000000;
 char **arguments;
 
 static struct {
@@ -99,8 +100,7 @@ gate launch_gate_by(void *launch_kernel, handle stream) {
   unsigned n = __atomic_fetch_add(&gates_used, 1, __ATOMIC_RELAXED);
   TRUE(n < GATES);
   gate g = &gates[n];
-  uint64_t limit_ns = 120000000000;
-  void *params[] = {&g, &limit_ns};
+  void *params[] = {&g, &gate_limit_ns};
   OK(((int (*)())launch_kernel)(gate_kernel, 1, 1, 1, 1, 1, 1, 0, stream, params, NULL));
   return g;
 }

@@ -53,6 +53,7 @@ handle new_event(unsigned flags);
 
 // A gate is a kernel that runs until it is opened, or for two minutes.
 typedef uint64_t *gate;
+extern uint64_t gate_limit_ns;
 gate launch_gate(handle stream);
 gate launch_gate_by(void *launch_kernel, handle stream);
 void open_gate(gate g);

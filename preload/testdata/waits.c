@@ -164,6 +164,33 @@ CASE(work_queued_past_the_hooks_is_found_out) {
   for (int i = 0; i < 3; i++) OK(sleep_through(launch_gate_by(raw("cuLaunchKernel"), stream), sync_stream, NULL, stream));
 }
 
+static int open_once_asleep_or_copying(handle g) {
+  for (uint64_t slept = sleeps(); sleeps() == slept && !RAW(standin_holding);) usleep(200);
+  usleep(2000);
+  open_gate((gate)g);
+  return 0;
+}
+
+CASE(after_steady_copies_at_most_one_long_one_is_spun_through) {
+  use_device(0);
+  uint64_t usual = gate_limit_ns, spun = 0;
+  gate_limit_ns = 300000;
+  for (int i = 0; i < 200; i++) {
+    launch_gate(0);
+    OK(copy_back(0));
+  }
+  gate_limit_ns = usual;
+  for (int i = 0; i < 8; i++) {
+    struct job job;
+    uint64_t slept = me()->totals.slept_ns;
+    start(&job, open_once_asleep_or_copying, (handle)launch_gate(0));
+    OK(copy_back(0));
+    finish(&job);
+    spun += me()->totals.slept_ns == slept;
+  }
+  TRUE(spun <= 1);
+}
+
 CASE(blocking_waits_pass_through) {
   use_device(0);
   handle stream = new_stream(NON_BLOCKING), event = new_event(BLOCKING_EVENT);
