@@ -30,30 +30,3 @@ func (m Mark) precede(drv driver.Driver, other driver.Stream) error {
 	}
 	return err
 }
-
-// withEvent runs a driver call on the event of a pending mark, and otherwise returns the
-// mark's result. If the mark ends meanwhile, its event does not come to stand for later work.
-func (s *Stream) withEvent(seq uint64, call func(driver.Event) error) (pending bool, err error) {
-	s.mu.Lock()
-	if ended, err := s.result(seq); ended {
-		s.mu.Unlock()
-		return false, err
-	}
-	event := s.pending(seq).event
-	if s.preceding == nil {
-		s.preceding = map[driver.Event]int{}
-	}
-	s.preceding[event]++
-	s.mu.Unlock()
-	defer func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		if s.preceding[event]--; s.preceding[event] == 0 {
-			delete(s.preceding, event)
-		}
-	}()
-	return true, call(event)
-}
-
-// inCall reports whether a driver call depends on e's last record. It needs Stream.mu.
-func (s *Stream) inCall(e driver.Event) bool { return s.blocking[e] > 0 || s.preceding[e] > 0 }

@@ -8,18 +8,10 @@ import (
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/loop"
 	"github.com/gpuring/gpuring/internal/predict"
-	"github.com/gpuring/gpuring/plan"
 )
 
-// parkOf returns how a mark is to be waited for, if it is pending.
-func (s *Stream) parkOf(seq uint64) (park plan.Park) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if ended, _ := s.result(seq); !ended {
-		park = s.pending(seq).estimator.band.Park
-	}
-	return park
-}
+// errBlocks is how beginWait says that a mark has the plan "block".
+var errBlocks = errors.New("the mark is waited for in the driver")
 
 // block is Wait under the plan "block": the vendor's own blocking call.
 func (s *Stream) block(seq uint64, began int64) (owed report, err error) {
@@ -35,26 +27,25 @@ func (s *Stream) block(seq uint64, began int64) (owed report, err error) {
 		return owed, err
 	}
 	m := s.seek(seq, began)
-	event, estimator := m.event, m.estimator
-	if s.blocking == nil {
-		s.blocking = map[driver.Event]int{}
-	}
-	s.blocking[event]++
+	m.blocked++
+	s.blocked++
+	estimator := m.estimator
 	s.mu.Unlock()
 
-	// Some HIP runtimes refuse the call while any thread captures.
-	err = d.driver.SyncEvent(event)
-	for ; errors.Is(err, gpuring.ErrCapturing) && s.err() == nil; err = d.driver.SyncEvent(event) {
-		time.Sleep(time.Millisecond)
-	}
-	if err != nil {
-		s.unanswered(err)
-	}
+	_, _ = s.withEvent(seq, func(event driver.Event) error {
+		// Some HIP runtimes refuse the call while any thread captures.
+		err := d.driver.SyncEvent(event)
+		for ; errors.Is(err, gpuring.ErrCapturing) && s.err() == nil; err = d.driver.SyncEvent(event) {
+			time.Sleep(time.Millisecond)
+		}
+		if err != nil {
+			s.unanswered(err)
+		}
+		return nil
+	})
 	now := d.loop.Now()
 	s.mu.Lock()
-	if s.blocking[event]--; s.blocking[event] == 0 {
-		delete(s.blocking, event)
-	}
+	s.blocked--
 	s.mu.Unlock()
 	s.finish(seq, now, nil)
 

@@ -47,10 +47,9 @@ type Device struct {
 	tally    tally
 
 	onLoop      pollSet
-	sharedSeats seatGroup   // for goroutines
-	ownSeats    seatGroup   // for callers that are locked to their threads
-	seatsGiven  bool        // by Options.Seats, which then binds those too
-	blocks      atomic.Bool // some mark has had the plan "block"
+	sharedSeats seatGroup // for goroutines
+	ownSeats    seatGroup // for callers that are locked to their threads
+	seatsGiven  bool      // by Options.Seats, which then binds those too
 
 	queued  atomic.Int32 // streams that we made and the driver must find a queue for
 	adopted atomic.Int32

@@ -128,10 +128,7 @@ func (d *Device) Stats() Stats {
 		if s.err() == nil {
 			stats.PendingMarks += int(s.last - s.done.Load())
 		}
-		waits := s.cursors[byLoop].waits + s.cursors[bySeat].waits
-		for _, blocked := range s.blocking {
-			waits += blocked
-		}
+		waits := s.cursors[byLoop].waits + s.cursors[bySeat].waits + s.blocked
 		if waits > 0 {
 			stats.PendingWaits += waits
 			stats.OldestWait = max(stats.OldestWait, s.oldestWait(d.loop.Now()))
@@ -160,7 +157,7 @@ func (d *Device) Pending() []Pending {
 		for seq := s.done.Load(); seq != s.sought; {
 			seq++
 			t := s.pending(seq)
-			if waits := int(t.waits[byLoop]+t.waits[bySeat]) + s.blocking[t.event]; waits > 0 {
+			if waits := int(t.waits[byLoop] + t.waits[bySeat] + t.blocked); waits > 0 {
 				p := byPoint[t.estimator.point]
 				byPoint[t.estimator.point] = Pending{s.id, t.estimator.point, p.Waits + waits, max(p.OldestWait, time.Duration(now-t.awaitedAt))}
 			}

@@ -18,6 +18,7 @@ type pendingMark struct {
 	waiters loop.List      // callbacks and channels
 	callers *blockedCaller // the first of a list
 	waits   [2]int32       // how many of both each cursor looks for
+	blocked int32          // callers under the plan "block", who need no cursor
 }
 
 func (m *pendingMark) add(c *blockedCaller) {

@@ -63,6 +63,30 @@ func (s *Stream) queryMark(seq uint64) (done, asked bool) {
 	return s.query(event), true
 }
 
+// withEvent runs a driver call on the event of a pending mark, and otherwise returns the
+// mark's result. If the mark ends meanwhile, its event does not come to stand for later work.
+func (s *Stream) withEvent(seq uint64, call func(driver.Event) error) (pending bool, err error) {
+	s.mu.Lock()
+	if ended, err := s.result(seq); ended {
+		s.mu.Unlock()
+		return false, err
+	}
+	event := s.pending(seq).event
+	if s.inCalls == nil {
+		s.inCalls = map[driver.Event]int{}
+	}
+	s.inCalls[event]++
+	s.mu.Unlock()
+	defer func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.inCalls[event]--; s.inCalls[event] == 0 {
+			delete(s.inCalls, event)
+		}
+	}()
+	return true, call(event)
+}
+
 func (s *Stream) poll(seq uint64) (ended bool, err error) { return s.glance(seq, pollDoubt) }
 
 func (s *Stream) glance(seq uint64, doubt time.Duration) (ended bool, err error) {

@@ -36,9 +36,6 @@ func (s *Stream) record(done <-chan struct{}, described description, work func(d
 	d, seq, estimator := s.dev, s.last+1, described.estimator
 	defer s.end(callSlot)
 
-	if estimator.band.Park == plan.Block {
-		d.blocks.Store(true)
-	}
 	var word uint64
 	if estimator.band.Park == plan.Flag && d.info.Words && s.takesWork() {
 		if word, err = s.flagWord(); err != nil {
@@ -134,7 +131,7 @@ func (s *Stream) takeEvent(kind driver.EventKind, now int64) (driver.Event, erro
 	s.mu.Lock()
 	free := s.events[kind]
 	for i := len(free) - 1; i >= 0; i-- {
-		if e := free[i]; !s.inCall(e) {
+		if e := free[i]; s.inCalls[e] == 0 {
 			free[i] = free[len(free)-1]
 			s.events[kind] = free[:len(free)-1]
 			s.mu.Unlock()

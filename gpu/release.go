@@ -321,7 +321,7 @@ func (s *Stream) dismantle() {
 	for kind, events := range s.events {
 		kind := s.eventKind(driver.EventKind(kind))
 		for _, e := range events {
-			if s.inCall(e) { // it must not be recorded again
+			if s.inCalls[e] > 0 { // it must not be recorded again
 				d.owned.resources[&resource{dev: d, free: func(drv driver.Driver) error { return drv.DestroyEvent(e) }}] = struct{}{}
 			} else {
 				d.owned.events[kind] = append(d.owned.events[kind], e)

@@ -47,8 +47,8 @@ type Stream struct {
 	last           uint64
 	marks          []pendingMark // a ring, by sequence number
 	events         [2][]driver.Event
-	blocking       map[driver.Event]int // events that a blocking wait is inside
-	preceding      map[driver.Event]int // events that a stream is being made to wait for
+	blocked        int                  // callers inside the vendor's blocking wait
+	inCalls        map[driver.Event]int // events that driver calls depend on, so that they must not be recorded again
 	word           flagWord             // set once, with the right to submit too
 	words          map[*Word]struct{}   // of NewWord, and open; WordWaits.Mu is taken after mu
 	cursors        [2]streamCursor

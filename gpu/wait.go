@@ -3,6 +3,7 @@ package gpu
 import (
 	"cmp"
 	"context"
+	"errors"
 	"sync/atomic"
 
 	"github.com/gpuring/gpuring/internal/errs"
@@ -77,11 +78,10 @@ func (s *Stream) wait(ctx context.Context, seq uint64) error {
 func (s *Stream) await(seq uint64, done <-chan struct{}, deadline int64) (ended bool, owed report, err error) {
 	d := s.dev
 	now := d.loop.Now()
-	if d.blocks.Load() && s.parkOf(seq) == plan.Block {
-		owed, err = s.block(seq, now)
-		return true, owed, err
-	}
 	c, looks, err := s.beginWait(seq, done, deadline, now)
+	if errors.Is(err, errBlocks) {
+		owed, err = s.block(seq, now)
+	}
 	if c == nil {
 		return true, owed, err
 	}
@@ -115,6 +115,8 @@ func (s *Stream) beginWait(seq uint64, done <-chan struct{}, deadline, now int64
 	defer s.mu.Unlock()
 	if ended, err := s.result(seq); ended {
 		return nil, false, err
+	} else if s.pending(seq).estimator.band.Park == plan.Block {
+		return nil, false, errBlocks
 	}
 	if c, _ = pop(&s.spareCallers); c == nil {
 		c = newBlockedCaller(s)

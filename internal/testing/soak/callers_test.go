@@ -177,8 +177,10 @@ func (w *world) dismiss(d *device) {
 		if c.notBefore = 0; c.dueAt() > w.now() {
 			w.violate("no progress: nothing woke wait %d when its device closed", c.wait.id)
 		}
-		if !w.resume(c) && !w.resume(c) {
-			panic("a caller stays on a closed device")
+		for steps := 1; !w.resume(c); steps++ {
+			if steps == 2 { // the first may have been its first look
+				panic("a caller stays on a closed device")
+			}
 		}
 	}
 }
