@@ -24,6 +24,8 @@ type device struct {
 	late   int64  // the most by which its plans may be behind the work
 	latest int64  // the same, with no signals
 
+	end       int64 // of the work of all its streams, closed ones too
+	events    int   // that the program has made and not destroyed
 	stoppedAt int64 // its work, by a fault; or sys.Never
 	silent    bool  // only a probe finds that
 	lostAt    int64 // when it was poisoned; or sys.Never
@@ -35,7 +37,10 @@ type device struct {
 type stream struct {
 	*gpu.Stream
 	dev      *device
-	end      int64 // of its queued work
+	end      int64          // of its queued work
+	covered  int64          // the end of what its newest mark stands for
+	whole    bool           // it stands for its device
+	event    *programsEvent // or for this
 	closedAt int64
 	locked   bool    // its callers own their threads
 	marks    []*mark // the newest few
@@ -153,7 +158,7 @@ func (w *world) finish(x *wait, err error) {
 // checkProgress checks that a wait is not overdue now.
 func (w *world) checkProgress(x *wait) {
 	s, d := x.mark.stream, x.mark.stream.dev
-	due := sys.Add(max(min(x.mark.end, d.stoppedAt), x.began), time.Duration(d.late))
+	due := sys.Add(max(min(x.mark.due(), d.stoppedAt), x.began), time.Duration(d.late))
 	if d.silent {
 		due = max(due, sys.Add(max(d.stoppedAt, x.began), time.Duration(d.late)+20*briskStall))
 	}
@@ -209,6 +214,9 @@ const (
 	selectedMarks
 	selectedTimers
 	closedSelects
+	eventMarks
+	wholeMarks
+	followed
 	events
 )
 
@@ -217,6 +225,7 @@ var eventNames = [events]string{
 	"blocked callers", "leaders appointed", "seats lent", "polls", "marks over the limit",
 	"delayed signals", "dropped signals", "refused calls", "panics", "faults", "silent losses", "closed streams", "closed devices",
 	"Selects won by a mark", "Selects won by a timer", "Selects closed",
+	"marks of events", "marks of whole devices", "waits on the device",
 }
 
 type tally [events]int

@@ -36,6 +36,7 @@ type arena struct {
 	tasks   *fill.Executor // nil on the naive backend
 	dev     *gpu.Device
 	streams []*gpu.Stream
+	all     *gpu.Stream
 	holds   bool
 	prompt  bool // the racers only launch and Sync
 	ending  atomic.Bool
@@ -64,6 +65,7 @@ func newArena(t *testing.T, round int, score *score) *arena {
 		a.tasks = must(fill.New(a.reactor, fill.Options{}))
 	}
 	a.dev = must(sim.OpenWith(a.reactor, 0, gpu.Options{Plan: must(plan.Parse(racePlans[style])), Seats: seats}))
+	a.all = must(a.dev.AllStreams())
 	for range 4 {
 		a.streams = append(a.streams, must(a.dev.NewStream()))
 	}
@@ -112,6 +114,7 @@ func (a *arena) end(way int) {
 	case 2:
 		err = sim.Fault(a.dev)
 	default:
+		err = a.all.Close()
 		for _, s := range a.streams {
 			err = errors.Join(err, s.Close())
 		}
@@ -141,6 +144,7 @@ type racer struct {
 // work is what one race waits for.
 type work struct {
 	mark     gpu.Mark
+	leave    func()
 	notUntil time.Time
 	held     atomic.Bool
 }
@@ -151,6 +155,7 @@ type work struct {
 func (r *racer) race() {
 	s := r.streams[r.rand.IntN(len(r.streams))]
 	w, release, err := r.queue(s)
+	defer w.leave()
 	if err != nil {
 		release()
 		r.judge(nil, false, err)
@@ -207,7 +212,7 @@ func (r *racer) step(s *gpu.Stream) {
 }
 
 func (r *racer) queue(s *gpu.Stream) (w *work, release func(), err error) {
-	w, release = new(work), func() {}
+	w, release = &work{leave: func() {}}, func() {}
 	if r.holds && r.rand.IntN(2) == 0 {
 		var open func()
 		if open, err = sim.Hold(s); err == nil {
@@ -220,7 +225,7 @@ func (r *racer) queue(s *gpu.Stream) (w *work, release func(), err error) {
 		err = sim.Work(s, length)
 	}
 	if err == nil {
-		w.mark, err = s.Mark()
+		w.mark, w.leave, err = r.mark(s)
 	}
 	return w, release, err
 }

@@ -78,15 +78,16 @@ type world struct {
 	callers   []*caller
 	comebacks []comeback
 
-	scale   time.Duration // of the work's length
-	mortal  bool          // devices fault and close
-	tamper  bool          // signals are delayed and dropped
-	refuse  bool          // driver calls fail
-	brisk   bool
-	engines bool // blocked callers mostly come straight back
-	width   int  // streams
-	inside  bool
-	closing bool
+	scale    time.Duration // of the work's length
+	mortal   bool          // devices fault and close
+	tamper   bool          // signals are delayed and dropped
+	refuse   bool          // driver calls fail
+	brisk    bool
+	engines  bool // blocked callers mostly come straight back
+	composes bool // there are marks of events and devices, and streams wait for each other
+	width    int  // streams
+	inside   bool
+	closing  bool
 
 	excused   int64 // the delay, so far, that slow callbacks and refused queries may cause
 	reported  int   // panics
@@ -103,6 +104,7 @@ func newWorld(seed uint64, mortal bool) *world {
 	if !mortal {
 		w.scale, w.tamper, w.refuse, w.width = 20*us, true, true, 3
 	}
+	w.composes = !mortal || w.oneIn(2)
 	w.reactor = must(reactor.NewVirtual(reactor.Options{Logger: quiet, OnWarning: w.warned}))
 	w.loop = loop.Of(w.reactor)
 	w.check(w.loop.Attach((*callers)(w)))
@@ -191,7 +193,7 @@ func (w *world) intercept(d *device, call string) error {
 	case call == "Query" && w.oneIn(3000):
 		w.excused += d.late
 		return errCapturing
-	case slices.Contains([]string{"Record", "Ring", "Work", "NewEvent", "AllocHost"}, call) && w.oneIn(50):
+	case slices.Contains([]string{"Record", "After", "Ring", "Work", "NewEvent", "AllocHost"}, call) && w.oneIn(50):
 		w.seen[refused]++
 		return errRefused
 	}
@@ -274,7 +276,7 @@ func (w *world) act() {
 	case n < 1996:
 		s.closedAt = min(s.closedAt, w.now())
 		w.seen[closedStreams]++
-		w.check(s.Close())
+		w.check(s.close())
 	case w.mortal:
 		w.harm(s.dev)
 	}
@@ -290,8 +292,7 @@ func (w *world) someStream() *stream {
 		w.devices[i] = w.openDevice()
 	}
 	s := &stream{dev: w.devices[i], closedAt: sys.Never, locked: w.oneIn(6)}
-	var err error
-	if s.Stream, err = s.dev.NewStream(); err != nil {
+	if err := w.open(s); err != nil {
 		w.justify(s, err)
 		return nil
 	}
@@ -313,11 +314,17 @@ func (w *world) accepted(s *stream, err error) bool {
 }
 
 func (w *world) submit(s *stream) *mark {
-	if s.end-w.now() < int64(8*w.scale) {
+	if !s.whole && s.end-w.now() < int64(8*w.scale) {
+		if w.composes && len(w.streams) > 0 && w.oneIn(6) {
+			w.follow(s)
+		}
 		length := pick(w, 0, w.scale, w.scale, w.upTo(w.scale), w.upTo(4*w.scale))
-		if w.accepted(s, sim.Work(s.Stream, length)) {
+		if w.accepted(s, sim.Work(s.worker(), length)) {
 			s.end = max(s.end, w.now()) + int64(length)
 		}
+	}
+	if !w.cover(s) {
+		return nil
 	}
 	point := w.rand.IntN(len(s.dev.points))
 	made, err := s.Mark(s.dev.points[point], gpu.Rows(w.rand.IntN(64)))
@@ -325,7 +332,7 @@ func (w *world) submit(s *stream) *mark {
 		return nil
 	}
 	s.count++
-	m := &mark{Mark: made, stream: s, index: s.count, end: s.end, blocks: s.dev.blocks[point]}
+	m := &mark{Mark: made, stream: s, index: s.count, end: s.covered, blocks: s.dev.blocks[point]}
 	if s.marks = append(s.marks, m); len(s.marks) > 12 {
 		s.marks = slices.Delete(s.marks, 0, 1)
 	}
@@ -414,7 +421,7 @@ func (w *world) poll(m *mark) {
 	switch {
 	case ended:
 		w.observe(m, err)
-	case m.known || m.end <= min(w.now(), m.stream.dev.stoppedAt) && w.excused == excused:
+	case m.known || m.due() <= min(w.now(), m.stream.dev.stoppedAt) && w.excused == excused:
 		w.violate("Poll misses the end of %v", m)
 	}
 }
@@ -456,8 +463,8 @@ func (w *world) checkReleased(d *device) {
 	if errors.Is(d.Err(), gpuring.ErrDeviceLost) {
 		return // it leaks on purpose
 	}
-	if streams, events, _, _, _ := core.Driver(d.Device).(*simdriver.Driver).Live(); streams+events > 0 {
-		w.violate("a closed device has left %d streams and %d events", streams, events)
+	if streams, events, _, _, _ := core.Driver(d.Device).(*simdriver.Driver).Live(); streams > 0 || events != d.events {
+		w.violate("a closed device has left %d streams and %d events", streams, events-d.events)
 	}
 }
 
