@@ -20,8 +20,11 @@ type device struct {
 	closed atomic.Bool
 	hip    hipState
 
-	streams table[driver.Stream, stream]
-	events  table[driver.Event, event]
+	// Until this is set, every handle is the vendor's own in the primary context, and
+	// the calls of a wait need no table. On HIP it always is.
+	indirect atomic.Bool
+	streams  table[driver.Stream, stream]
+	events   table[driver.Event, event]
 
 	imagesMu sync.Mutex
 	images   map[driver.Module]unsafe.Pointer // C copies, kept while the module is loaded

@@ -72,6 +72,7 @@ func (d *device) NewEvent(kind driver.EventKind) (driver.Event, error) {
 	switch {
 	case kind == driver.ProxyEvent:
 		e := driver.Event(firstOwnHandle + ownHandles.Add(1))
+		d.indirect.Store(true)
 		d.events.Store(e, ev)
 		return e, nil
 	case kind == driver.TimingEvent:
@@ -134,6 +135,9 @@ func (d *device) DestroyEvent(e driver.Event) error {
 }
 
 func (d *device) Record(s driver.Stream, e driver.Event, word, value uint64) error {
+	if !d.indirect.Load() {
+		return d.check(C.gn_record(d.c, C.gn_stream(s), C.gn_event(e), C.gn_addr(word), C.uint64_t(value)))
+	}
 	return d.record(s, e, word, value, false)
 }
 
@@ -200,6 +204,9 @@ func (r *record) end() {
 func (r *record) ofProgramsEvent() bool { return r.on != nil && r.on.kind == adoptedEvent }
 
 func (d *device) Query(e driver.Event) (bool, error) {
+	if !d.indirect.Load() {
+		return d.finished(C.gn_query(d.c, C.gn_event(e), 0))
+	}
 	r := d.lastRecord(e)
 	if admitted, done := r.begin(); !admitted {
 		return done, nil

@@ -3,6 +3,7 @@
 package native_test
 
 import (
+	"errors"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -11,6 +12,7 @@ import (
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/driver/kernels"
 	"github.com/gpuring/gpuring/internal/driver/native"
+	"github.com/gpuring/gpuring/internal/testing/standin"
 )
 
 // These tests are of where ROCm's source differs from CUDA, so they hold both to
@@ -121,4 +123,20 @@ func TestAnyStatusAfterAFaultOfHIPIsFatal(t *testing.T) {
 			requireStatus(t, err, gpuring.ErrDeviceLost, status)
 		}
 	}
+}
+
+// HIP cannot be asked about a reset, but leaves events alive.
+func TestWaitsOnAnEnginesStreamsGoOnAfterAResetOfHIP(t *testing.T) {
+	library := must(standin.Build(native.HIP))
+	engine, control := must(standin.Engine(native.HIP, library)), must(standin.Control(library))
+	d := must(native.Open(native.HIP, library, 0))
+	e := must(d.NewEvent(driver.PlainEvent))
+	for range 2 {
+		for _, raw := range []uintptr{0, must(engine.NewStream())} {
+			require.NoError(t, errors.Join(d.Record(must(d.Adopt(raw)), e, 0, 0), d.SyncEvent(e)))
+		}
+		require.NoError(t, engine.Reset(0))
+	}
+	require.NoError(t, errors.Join(d.DestroyEvent(e), d.Close(false)))
+	require.Empty(t, control.Violations())
 }

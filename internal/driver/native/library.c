@@ -79,11 +79,10 @@ size_t gn_loaded_paths(char *paths, size_t room) {
 }
 
 // Whether the library itself has the symbol, and not one that it depends on.
-static int defines(void *handle, const char *symbol) {
-  void *address = dlsym(handle, symbol), *library = NULL, *definer = NULL;
+static int defines(void *handle, const char *path, const char *symbol) {
+  void *address = dlsym(handle, symbol);
   Dl_info info;
-  return address && dlinfo(handle, RTLD_DI_LINKMAP, &library) == 0 &&
-         dladdr1(address, &info, &definer, RTLD_DL_LINKMAP) && definer == library;
+  return address && dladdr(address, &info) && strcmp(info.dli_fname, path) == 0;
 }
 
 // Returns a loaded library if it is the vendor's. One that merely stands in front
@@ -92,9 +91,9 @@ void *gn_open_if_driver(const char *path, int hip) {
   void *handle = loaded(path);
   int whole = handle != NULL;
   for (int call = 0; whole && call < GN_CALLS; call++) {
-    if (rows[call].needed && rows[call].symbol[hip]) whole = defines(handle, rows[call].symbol[hip]);
+    if (rows[call].needed && rows[call].symbol[hip]) whole = defines(handle, path, rows[call].symbol[hip]);
   }
-  if (handle && (!whole || defines(handle, "dlsym"))) {
+  if (handle && (!whole || defines(handle, path, "dlsym"))) {
     dlclose(handle);
     handle = NULL;
   }

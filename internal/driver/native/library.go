@@ -129,6 +129,7 @@ func open(v Vendor, named string, ordinal int) (driver.Driver, error) {
 	d := &device{library: lib, c: dev, info: describe(v, ordinal, &info), images: map[driver.Module]unsafe.Pointer{}}
 	if v == HIP {
 		d.hip.init(int(info.version))
+		d.indirect.Store(true)
 	}
 	return d, nil
 }

@@ -59,6 +59,9 @@ var ownHandles atomic.Uint64
 // streamOf returns nil for a handle that is the vendor's. No thread can use an
 // adoption that has ended.
 func (d *device) streamOf(s driver.Stream) *stream {
+	if !d.indirect.Load() {
+		return nil
+	}
 	st := d.streams.find(s)
 	if st == nil && (s^firstOwnHandle)>>ownHandleBits == 0 {
 		st = &stream{kind: adoptedStream, at: d.c, raw: C.GN_STREAM_LEGACY, ended: true}
@@ -101,6 +104,7 @@ func (d *device) DestroyStream(s driver.Stream) error {
 }
 
 func (d *device) adopted(st *stream) driver.Stream {
+	d.indirect.Store(true)
 	s := driver.Stream(firstOwnHandle + ownHandles.Add(1))
 	d.streams.Store(s, st)
 	return s
@@ -201,7 +205,7 @@ func (d *device) Uncaptured(s driver.Stream) error {
 }
 
 func (d *device) QueryStream(s driver.Stream) (bool, error) {
-	if st := d.streams.find(s); st != nil {
+	if st := d.streamOf(s); st != nil {
 		switch st.kind {
 		case adoptedEvent:
 			return d.queryProgramsEvent(st)
