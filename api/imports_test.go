@@ -60,7 +60,7 @@ func objection(folder, path string) string {
 	switch {
 	case ours && layerOf(imported) > layerOf(folder):
 		return "imports point down the layers"
-	case imported == "internal/sys/gstate" && !under("fill", "internal/loop", "internal/driver"):
+	case imported == "internal/sys/gstate" && !under("fill", "internal/loop"):
 		return "only what runs coroutines or callbacks may read the runtime's internals"
 	case path == "C" && !under("capi", "internal/driver/native", "internal/launch/process", "internal/testing/standin"):
 		return "only the drivers, the C library and the launcher's fork use cgo"

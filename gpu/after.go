@@ -8,7 +8,8 @@ import (
 
 // After makes the work that is queued on s from now on wait for m, on the device:
 // the caller does not wait. The mark may be of any stream of the same device, and
-// closing that stream later changes nothing.
+// closing that stream later changes nothing. An adopted event must live until After
+// has returned.
 //
 // If m has already failed, so does After, with that error. It fails with
 // gpuring.ErrCapturing, leaving the capture whole, while s captures a graph.

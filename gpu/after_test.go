@@ -127,3 +127,24 @@ func TestDelayedWritesShowEachMissingDependency(t *testing.T) {
 		require.Equal(t, missing == "none", out.Bytes()[0] == 42, missing)
 	}
 }
+
+func TestEventsWaitsGoOnWhileAnAfterOfItIsBlocked(t *testing.T) {
+	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
+		s, open := c.gated()
+		e, full := c.event(), c.Stream()
+		e.record(s)
+		m := c.Mark(e.adopt())
+		end := c.Obstruct(full, rig.FullQueue)
+		followed := inBackground(func() error { return full.After(m) })
+		if c.Control != nil {
+			rig.Eventually(t, "After waits for room", func() bool { return c.Control.Holding() == 2 })
+		}
+		open()
+		require.NoError(t, m.Wait(rig.Context(t)))
+		if c.Control != nil {
+			require.Empty(t, followed, "the wait ended only once the queue had room")
+		}
+		end()
+		require.NoError(t, rig.Receive(t, followed))
+	})
+}

@@ -158,7 +158,7 @@ type Driver interface {
 	// NewBell makes no driver call. The caller keeps eventFD open until Close.
 	NewBell(eventFD int) (Bell, error)
 	// Ring queues a host callback on s that rings b. If after is not 0, s first
-	// waits for that event.
+	// waits for that event; a proxy may give ErrUnsupported.
 	Ring(s Stream, after Event, b Bell) error
 
 	// AllocHost returns zeroed, pinned, coherent memory, aligned to 64 bytes,

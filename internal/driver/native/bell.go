@@ -33,12 +33,18 @@ func (d *device) NewBell(eventFD int) (driver.Bell, error) {
 	return b, nil
 }
 
+var errBellAfterProgramsEvent = errs.New(gpuring.ErrUnsupported,
+	"no bell can follow a program's event, which may be destroyed while the call is blocked")
+
 func (d *device) Ring(s driver.Stream, after driver.Event, b driver.Bell) error {
 	own, ok := b.(*bell)
 	if !ok {
 		return errs.New(gpuring.ErrInvalid, "the bell was not made by the %v driver", d.vendor)
 	}
 	if after != 0 {
+		if r := d.lastRecord(after); r.ofProgramsEvent() {
+			return errBellAfterProgramsEvent
+		}
 		if err := d.After(s, after); err != nil {
 			return err
 		}

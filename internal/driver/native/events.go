@@ -92,7 +92,7 @@ func (d *device) NewEvent(kind driver.EventKind) (driver.Event, error) {
 			C.gn_event_destroy(d.c, made.raw)
 			return 0, err
 		}
-		ev.sleeper = C.gn_event(r.value)
+		ev.sleeper = r.value
 	}
 	ev.last.vendorEvent = made
 	d.events.Store(driver.Event(made.raw), ev)
@@ -112,7 +112,7 @@ func (d *device) eventIn(ev *event, at C.gn_device) (vendorEvent, error) {
 	if err := d.check(r); err != nil {
 		return vendorEvent{}, err
 	}
-	made := vendorEvent{at, C.gn_event(r.value)}
+	made := vendorEvent{at, r.value}
 	ev.copies = append(ev.copies, made)
 	return made, nil
 }
@@ -188,6 +188,22 @@ func (r *record) begin() (admitted, done bool) {
 		return true, false
 	}
 	r.on.mu.RLock()
+	return r.beginLocked()
+}
+
+// beginQuery is begin, but takes the work to be pending while a stream is being closed
+// or captured: that may wait behind a call that blocks.
+func (r *record) beginQuery() (admitted, done bool) {
+	if r.on == nil || r.ofProgramsEvent() {
+		return r.begin()
+	}
+	if !r.on.mu.TryRLock() {
+		return false, false
+	}
+	return r.beginLocked()
+}
+
+func (r *record) beginLocked() (admitted, done bool) {
 	if done = r.number <= r.on.done; done || r.on.ended {
 		r.on.mu.RUnlock()
 		return false, done
@@ -208,7 +224,7 @@ func (d *device) Query(e driver.Event) (bool, error) {
 		return d.finished(C.gn_query(d.c, C.gn_event(e), 0))
 	}
 	r := d.lastRecord(e)
-	if admitted, done := r.begin(); !admitted {
+	if admitted, done := r.beginQuery(); !admitted {
 		return done, nil
 	}
 	if r.ofProgramsEvent() {
@@ -272,8 +288,11 @@ func (d *device) After(s driver.Stream, e driver.Event) error {
 		return d.Uncaptured(s)
 	case !admitted:
 		return errDisowned
+	case r.ofProgramsEvent(): // the caller keeps it alive, so its queries need not wait for this call
+		r.end()
+	default:
+		defer r.end()
 	}
-	defer r.end()
 	if r.at.primary == 0 {
 		if err := d.check(C.gn_alive(r.at)); err != nil {
 			return err

@@ -189,7 +189,7 @@ func (d *device) destroyIfDrained(st *stream) (gone bool, err error) {
 	idle, err := d.finished(C.gn_stream_query(d.c, st.raw))
 	if errors.Is(err, gpuring.ErrCapturing) {
 		if r := C.gn_capture_end(d.c, st.raw); r.status == C.GN_OK {
-			C.gn_graph_destroy(d.c, C.gn_exec(r.value))
+			C.gn_graph_destroy(d.c, r.value)
 		}
 		idle, err = d.finished(C.gn_stream_query(d.c, st.raw))
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -86,6 +87,8 @@ func each(t *testing.T, targets []target, test func(*testing.T, *rig)) {
 	}
 }
 
+var keepContext sync.Once
+
 // newRig opens a target; a stand-in lacks the symbols in without.
 func newRig(t *testing.T, target target, without ...string) *rig {
 	r := &rig{target: target, t: t, functions: map[string]driver.Function{}}
@@ -95,6 +98,10 @@ func newRig(t *testing.T, target target, without ...string) *rig {
 		image := filepath.Join(t.TempDir(), "kernels")
 		require.NoError(t, os.WriteFile(image, []byte("any"), 0o600))
 		t.Setenv("GPURING_HIP_KERNELS", image)
+	}
+	if target.real {
+		// Making the context anew for each test would take most of the time.
+		keepContext.Do(func() { must(native.Open(target.vendor, "", 0)) })
 	}
 	if target.sim {
 		r.Driver = simdriver.New(0, nil)

@@ -11,7 +11,7 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/sys/gstate"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 type streamKind int
@@ -37,7 +37,7 @@ type stream struct {
 	syncs   atomic.Int32 // calls of SyncEvent on its events
 
 	// A call on an event holds mu, shared, if it reads the vendor's object: on HIP
-	// any such call does.
+	// any such call does. A query never waits for one that may block.
 	mu    sync.RWMutex
 	ended bool   // the vendor's object may be destroyed
 	done  uint64 // the records up to this one are known to be done
@@ -84,7 +84,7 @@ func (d *device) newStream() (*stream, error) {
 	if err := d.check(r); err != nil {
 		return nil, err
 	}
-	return &stream{kind: madeStream, at: d.c, raw: C.uintptr_t(r.value)}, nil
+	return &stream{kind: madeStream, at: d.c, raw: r.value}, nil
 }
 
 func (d *device) NewStream() (driver.Stream, error) {
@@ -110,16 +110,11 @@ func (d *device) adopted(st *stream) driver.Stream {
 	return s
 }
 
-// checkCaller has the checks of a raw handle that need no call on it.
-func (d *device) checkCaller(raw C.uintptr_t) error {
-	if raw == C.GN_STREAM_PER_THREAD && gstate.Unlocked() {
-		return errUnlocked
-	}
-	return d.checkSole()
-}
-
 func (d *device) find(kind streamKind, raw C.uintptr_t) (*stream, error) {
-	if err := d.checkCaller(raw); err != nil {
+	if raw == C.GN_STREAM_PER_THREAD && !sys.LockedToThread() {
+		return nil, errUnlocked
+	}
+	if err := d.checkSole(); err != nil {
 		return nil, err
 	}
 	at := d.c
@@ -178,7 +173,7 @@ func (d *device) Check(s driver.Stream) (local bool, err error) {
 	}
 	at, raw := d.locate(s)
 	if raw <= C.GN_STREAM_PER_THREAD {
-		if err := d.checkCaller(raw); err != nil {
+		if err := d.checkSole(); err != nil {
 			return false, err
 		}
 	}

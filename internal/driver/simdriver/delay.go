@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gpuring/gpuring/internal/sys/gstate"
+	"golang.org/x/sys/unix"
 )
 
 // This file holds writes back until their work ends, so that whoever reads without
@@ -16,7 +16,7 @@ const torn = 0xa5
 
 type delays struct {
 	copyTime time.Duration // 0 unless writes are held back
-	kernelOn uintptr       // the goroutine that runs a kernel whose writes are, or 0
+	kernelOn int           // the thread that runs a kernel whose writes are, or 0
 	drafts   []draft       // that kernel's
 }
 
@@ -44,7 +44,7 @@ func (d *Driver) DelayWrites(copyTime time.Duration) {
 	d.copyTime = copyTime
 }
 
-func (d *Driver) inDelayedKernel() bool { return d.kernelOn != 0 && d.kernelOn == gstate.Goroutine() }
+func (d *Driver) inDelayedKernel() bool { return d.kernelOn != 0 && d.kernelOn == unix.Gettid() }
 
 // draftOf is view for that kernel, and for a range that is valid. It reads no other
 // byte, since the host may be using it.

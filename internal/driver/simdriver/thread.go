@@ -9,7 +9,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuring/gpuring/internal/sys"
-	"github.com/gpuring/gpuring/internal/sys/gstate"
 )
 
 // A long sleep ends late by tens of microseconds and a short one by a few, so
@@ -131,7 +130,9 @@ func (d *Driver) call(s *stream) {
 	returned, ref := false, s.head.ref
 	d.inFunction = true
 	if d.copyTime > 0 && s.head.kind == opKernel {
-		d.kernelOn = gstate.Goroutine()
+		runtime.LockOSThread() // so that Memory can tell the kernel from other callers
+		defer runtime.UnlockOSThread()
+		d.kernelOn = unix.Gettid()
 	}
 	d.mu.Unlock()
 	defer func() {

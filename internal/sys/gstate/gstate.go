@@ -68,10 +68,6 @@ func findLocks() uintptr {
 // inside a callback from C. Where that is not known, it says yes.
 func Pinned() bool { return locksAt == 0 || counts(locksAt) == [2]uint32{depth, 0} }
 
-// Unlocked reports whether the caller is free to change threads. Where that is not
-// known, it says no. It may also say no to a caller that has just changed them.
-func Unlocked() bool { return locksAt != 0 && counts(locksAt) == [2]uint32{} }
-
 // Pin brings the locks of a thread that stays locked for good to one fixed count.
 func Pin() {
 	if locksAt == 0 {
