@@ -70,4 +70,4 @@ $(TOOLS)/apidiff:
 clean:
 	rm -rf build
 
-include capi/capi.mk preload/preload.mk internal/testing/soak/soak.mk
+include capi/capi.mk preload/preload.mk install/install.mk internal/testing/soak/soak.mk

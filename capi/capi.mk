@@ -3,7 +3,6 @@
 GO      ?= go
 PYTHON  ?= python3
 OBJCOPY ?= objcopy
-PREFIX  ?= /usr/local
 LIB_OUT ?= build/lib
 # Where pytest, ruff and mypy are, with a final slash. Empty means the PATH.
 PYTOOLS ?= $(if $(wildcard build/pyenv/bin/pytest),$(CURDIR)/build/pyenv/bin/)
@@ -14,7 +13,7 @@ CAPI_FILE   := $(CAPI_SONAME).$(call capi_abi,MINOR)
 CAPI_PARTS   = $(LIB_OUT)/parts
 CAPI_BUILD  := CGO_ENABLED=1 $(GO) build -trimpath -buildvcs=false
 
-.PHONY: lib lib-object lib-shared lib-static install install-built wheel test-python lint-python
+.PHONY: lib lib-object lib-shared lib-static test-python lint-python
 
 lib: lib-shared lib-static
 
@@ -43,24 +42,7 @@ lib-static: lib-object
 	rm -f "$(LIB_OUT)/libgpuring.a"
 	$(AR) rcs "$(LIB_OUT)/libgpuring.a" "$(CAPI_PARTS)/gpuring.o"
 
-install: lib
-	$(MAKE) -f capi/capi.mk install-built
-
-# Needs no Go, so root can install what a user has built.
-install-built:
-	install -d "$(DESTDIR)$(PREFIX)/include" "$(DESTDIR)$(PREFIX)/lib/pkgconfig"
-	install -m 644 capi/gpuring.h "$(DESTDIR)$(PREFIX)/include"
-	install -m 644 capi/gpuring.pc "$(DESTDIR)$(PREFIX)/lib/pkgconfig"
-	install -m 644 "$(LIB_OUT)/libgpuring.a" "$(DESTDIR)$(PREFIX)/lib"
-	install -m 755 "$(LIB_OUT)/$(CAPI_FILE)" "$(DESTDIR)$(PREFIX)/lib"
-	ln -sf $(CAPI_FILE) "$(DESTDIR)$(PREFIX)/lib/$(CAPI_SONAME)"
-	ln -sf $(CAPI_SONAME) "$(DESTDIR)$(PREFIX)/lib/libgpuring.so"
-
-wheel: lib-shared
-	rm -f build/wheel/gpuring-*.whl
-	$(PYTHON) python/backend/wheel_backend.py "$(LIB_OUT)/$(CAPI_FILE)" build/wheel
-
-test-python: wheel
+test-python: lib-shared wheel
 	$(GO) run ./internal/testing/standin/build build/standin
 	cd python && GPURING_LIBRARY="$(abspath $(LIB_OUT))/$(CAPI_FILE)" $(PYTOOLS)pytest -q
 

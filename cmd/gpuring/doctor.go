@@ -35,6 +35,7 @@ type checkup struct {
 	CPUQuota     float64        `json:"cpu_quota"`
 	HardwarePark string         `json:"hardware_park"`
 	Drivers      []driverReport `json:"drivers"`
+	Run          runReport      `json:"run"`
 }
 
 type ringReport struct {
@@ -78,6 +79,7 @@ func doctor(args []string, out io.Writer) error {
 	}
 	c.checkHost()
 	c.checkDrivers()
+	c.checkRun()
 	if *asJSON {
 		encoder := json.NewEncoder(out)
 		encoder.SetEscapeHTML(false)
@@ -175,6 +177,7 @@ func (c *checkup) String() string {
 	for _, d := range c.Drivers {
 		d.print(line)
 	}
+	c.printRun(line)
 	for _, warning := range c.Warnings {
 		line("warning", "%s", warning)
 	}

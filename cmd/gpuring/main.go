@@ -5,6 +5,7 @@
 //	gpuring doctor [-json] [-backend NAME] [-strict]
 //	gpuring plan TEXT
 //	gpuring bench [flags]
+//	gpuring version
 //
 // It exits with 2 for a bad command line, 130 when interrupted, and 1 for any
 // other failure. Once run has started a program, the status is that program's.
@@ -26,13 +27,17 @@ import (
 	"github.com/gpuring/gpuring/plan"
 )
 
+// version is also the Python package's.
+const version = "0.2.0"
+
 const usage = `Usage:
   gpuring run [flags] -- PROGRAM [ARGS...]           run a CUDA program on less CPU
   gpuring doctor [-json] [-backend NAME] [-strict]   what runs here, and why
   gpuring plan TEXT                                  the full form of a plan
   gpuring bench [flags]                              compare ways of waiting
+  gpuring version
 
-Each takes -h.
+The first four take -h.
 `
 
 const planUsage = `Usage: gpuring plan TEXT
@@ -59,10 +64,12 @@ func run(args []string, stdout, stderr io.Writer) (status int) {
 		err = printPlan(args[1:], stdout)
 	case "bench":
 		err = bench.Main(args[1:], stdout, stderr)
+	case "version":
+		_, err = fmt.Fprintln(stdout, "gpuring", version)
 	case "help", "h":
 		_, err = io.WriteString(stdout, usage)
 	default:
-		err = errs.New(gpuring.ErrInvalid, "there is no command %q: use run, doctor, plan or bench", args[0])
+		err = errs.New(gpuring.ErrInvalid, "there is no command %q: use run, doctor, plan, bench or version", args[0])
 	}
 	if err == nil || errors.Is(err, flag.ErrHelp) {
 		return status

@@ -24,11 +24,12 @@ import (
 	"github.com/gpuring/gpuring/internal/testing/standin"
 )
 
-// The test binary is also the command, for the children of bench.
+// The test binary is also the command, for the children of bench and doctor.
 func TestMain(m *testing.M) {
-	if len(os.Args) > 1 && os.Args[1] == "bench" {
+	if len(os.Args) > 1 && (os.Args[1] == "bench" || os.Args[1] == "version") {
 		main()
 	}
+	_ = os.Setenv("GORACE", "atexit_sleep_ms=0")
 	os.Exit(m.Run())
 }
 
@@ -84,6 +85,39 @@ func use(t *testing.T, kind rig.Kind) string {
 	return kind.Vendor().String()
 }
 
+func TestVersionIsThePackages(t *testing.T) {
+	source, err := os.ReadFile("../../python/gpuring/__init__.py")
+	require.NoError(t, err)
+	require.Contains(t, string(source), fmt.Sprintf("\n__version__ = %q\n", version))
+	require.Equal(t, "gpuring "+version+"\n", succeed(t, "--version"))
+}
+
+func TestDoctorTriesRun(t *testing.T) {
+	withoutGPUs(t)
+	report := func() object { return objects(t, succeed(t, "doctor", "-json"))[0]["run"].(object) }
+	requireFields(t, report(), "available library")
+	require.Regexp(t, `\nrun +works, with /.*libgpuring-preload.so\n +but it serves only CUDA`, succeed(t, "doctor"))
+
+	for source, want := range map[string]string{
+		"":                           "another version of gpuring",
+		"extern int x; int *p = &x;": "does not load.*undefined symbol: x",
+	} {
+		library := filepath.Join(t.TempDir(), "other.so")
+		cc := exec.Command("cc", "-shared", "-fPIC", "-o", library, "-xc", "-")
+		cc.Stdin = strings.NewReader(source)
+		require.NoError(t, cc.Run())
+		t.Setenv("GPURING_PRELOAD_LIBRARY", library)
+		require.Equal(t, false, report()["available"])
+		require.Regexp(t, "run +cannot work: .*"+want, succeed(t, "doctor"))
+	}
+}
+
+func TestRunExitsAsAShellWould(t *testing.T) {
+	_, stderr, status := command("run", "--", "./absent")
+	require.Contains(t, stderr, "is not found")
+	require.Equal(t, 127, status)
+}
+
 func TestFlagsAreFixed(t *testing.T) {
 	for name, want := range map[string]string{
 		"doctor": "backend json strict",
@@ -102,7 +136,7 @@ func TestFlagsAreFixed(t *testing.T) {
 func TestBadCommandLines(t *testing.T) {
 	for args, cause := range map[string]string{
 		"": "Usage", "docter": `"docter"`, "doctor -backend kqueue": `"kqueue"`, "doctor now": `"now"`, "doctor -v": "-v",
-		"plan": "empty", "plan flag:park_us=0": "park_us", "bench -method nap": `"nap"`,
+		"run": "needs a program", "run -plan poll true": "auto", "plan": "empty", "plan flag:park_us=0": "park_us", "bench -method nap": `"nap"`,
 	} {
 		stdout, stderr, status := command(strings.Fields(args)...)
 		require.Equal(t, 2, status, args)
@@ -121,7 +155,7 @@ func TestDoctor(t *testing.T) {
 	rig.Each(t, func(t *testing.T, kind rig.Kind) {
 		name := use(t, kind)
 		c := objects(t, succeed(t, "doctor", "-json", "-backend", "EPOLL", "-strict"))[0]
-		requireFields(t, c, "backend warnings kernel ring cores cpu_quota hardware_park drivers")
+		requireFields(t, c, "backend warnings kernel ring cores cpu_quota hardware_park drivers run")
 		require.Equal(t, "epoll", c["backend"])
 		require.Equal(t, []any{}, c["warnings"])
 		require.Equal(t, nouringtest.Refusal() == nil, c["ring"].(object)["available"])

@@ -28,6 +28,8 @@ from ._errors import (
 from ._health import Histogram, PointStats, Stats, health, poison, stats
 from ._sync import synchronize
 
+__version__ = "0.2.0"
+
 __all__ = [
     "CapturingError",
     "ClosedError",
