@@ -99,6 +99,9 @@ func (c *streamCursor) begin(now int64) {
 		Start: max(t.recordedAt, s.lastEnd), Returned: s.returned, Rested: s.rested, Awaited: t.awaitedAt,
 		Expect: max(t.told, 0), Rows: int(max(-t.told, 0)),
 	}
+	if s.kind == adoptedEvent { // programs take turns among events, in any order, so the point's last wait counts
+		work.Returned, work.Rested = 0, 0
+	}
 	if t.launchedAt != 0 {
 		work.Launched = max(t.launchedAt, s.lastEnd)
 	}
