@@ -1,11 +1,12 @@
 """The waits that engines make besides a stream's: on their own events, on per-thread streams, and on a whole device.
 
-The program prints the speed and CPU of two loops against the frameworks' own waits, and what a timeout or an await
+The program prints the speed and CPU of such loops against the frameworks' own waits, and what a timeout or an await
 adds to a wait. It then checks that each kind of wait covers its work, and exits non-zero if one does not.
 """
 
 import argparse
 import asyncio
+import functools
 import statistics
 import sys
 import threading
@@ -64,23 +65,40 @@ def compare(title, ways, rounds):
         print(f"  {name:32}{rate:9.1f}{ratio:8.3f}{used:8.3f}", flush=True)
 
 
-def overlapped(cycles, steps, wait):
-    """Queues step n+1, and then waits for step n's event and reads its result."""
-    counter = torch.zeros(1, dtype=torch.long, device="cuda")
-    landed = torch.zeros(2, 1, dtype=torch.long).pin_memory()
-    previous = None
-    for step in range(steps + 1):
-        event = None
-        if step < steps:
-            torch.cuda._sleep(cycles)
-            landed[step % 2].copy_(counter.add_(1), non_blocking=True)
-            event = torch.cuda.Event()
-            event.record()
-        if previous is not None:
-            wait(previous)
-            require(landed[(step - 1) % 2].item() == step, "a wait for an event returned early")
-        previous = event
-    return steps
+class Overlapped:
+    """Queues step n+1, and then waits for step n's event and reads its result. A step is three calls, or one graph."""
+
+    def __init__(self, cycles, graphs):
+        self.cycles = cycles
+        self.counter = torch.zeros(1, dtype=torch.long, device="cuda")
+        self.landed = [torch.zeros(1, dtype=torch.long).pin_memory() for _ in range(2)]
+        self.results = [landed.numpy() for landed in self.landed]
+        self.launches = [functools.partial(self.launch, landed) for landed in self.landed]
+        for i, launch in enumerate(self.launches if graphs else ()):
+            launch()
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                launch()
+            self.launches[i] = graph.replay
+
+    def launch(self, landed):
+        torch.cuda._sleep(self.cycles)
+        landed.copy_(self.counter.add_(1), non_blocking=True)
+
+    def run(self, steps, wait, blocking=False):
+        self.counter.zero_()
+        previous = None
+        for step in range(steps + 1):
+            event = None
+            if step < steps:
+                self.launches[step % 2]()
+                event = torch.cuda.Event(blocking=blocking)
+                event.record()
+            if previous is not None:
+                wait(previous)
+                require(self.results[(step - 1) % 2][0] == step, "a wait for an event returned early")
+            previous = event
+        return steps
 
 
 def per_thread(pool, threads, cycles, steps, wait):
@@ -120,20 +138,31 @@ def own_wait(waited):
     waited.synchronize()
 
 
-def speeds(rate, step_ms, seconds, rounds):
-    cycles, steps = int(rate * step_ms / 1e3), max(int(seconds * 1e3 / step_ms), 1)
-    waits = {"the framework's own": own_wait, "gpuring.synchronize": gpuring.synchronize}
-    ways = {name: lambda wait=wait: overlapped(cycles, steps, wait) for name, wait in waits.items()}
-    compare(f"an overlapped PyTorch loop on its own events, {step_ms} ms steps", ways, rounds)
+WAITS = {"the framework's own": own_wait, "gpuring.synchronize": gpuring.synchronize}
+
+
+def compare_overlapped(rate, step_ms, seconds, rounds):
+    steps = max(int(seconds * 1e3 / step_ms), 1)
+    for graphs in (False, True):
+        loop = Overlapped(int(rate * step_ms / 1e3), graphs)
+        ways = {name: functools.partial(loop.run, steps, wait) for name, wait in WAITS.items()}
+        ways["Event(blocking=True)"] = functools.partial(loop.run, steps, own_wait, blocking=True)
+        compare(f"an overlapped loop on its own events, {step_ms} ms {'graphs' if graphs else 'steps'}", ways, rounds)
+
+
+def compare_per_thread(rate, step_ms, seconds, rounds):
+    work = (int(rate * step_ms / 1e3), max(int(seconds * 1e3 / step_ms), 1))
     with ThreadPoolExecutor(4) as pool:
-        ways = {name: lambda wait=wait: per_thread(pool, 4, cycles, steps, wait) for name, wait in waits.items()}
+        ways = {name: functools.partial(per_thread, pool, 4, *work, wait) for name, wait in WAITS.items()}
         compare(f"four threads on CuPy's per-thread streams, {step_ms} ms steps", ways, rounds)
 
+
+def compare_handovers(rate, seconds, rounds):
     stream = torch.cuda.Stream()
-    waits["with a timeout"] = lambda stream: gpuring.synchronize(stream, timeout=10)
+    waits = WAITS | {"with a timeout": lambda stream: gpuring.synchronize(stream, timeout=10)}
     for micros in (0, 50, 1000):
         work = (stream, int(rate * micros / 1e6), max(int(seconds / 4 * 1e6 / (micros + 30)), 1))
-        ways = {name: lambda wait=wait, work=work: stepping(*work, wait) for name, wait in waits.items()}
+        ways = {name: functools.partial(stepping, *work, wait) for name, wait in waits.items()}
         ways["gpuring.synchronize_async"] = lambda work=work: asyncio.run(awaiting(*work))
         compare(f"one stream, {micros} us steps" if micros else "an idle stream", ways, rounds)
 
@@ -251,7 +280,11 @@ def main():
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, CuPy {cupy.__version__}")
 
     def comparisons(rate):
-        return speeds(rate, args.step_ms, args.seconds, args.rounds) if args.rounds else "skipped"
+        if not args.rounds:
+            return "skipped"
+        compare_overlapped(rate, args.step_ms, args.seconds, args.rounds)
+        compare_per_thread(rate, args.step_ms, args.seconds, args.rounds)
+        return compare_handovers(rate, args.seconds, args.rounds)
 
     failed = False
     for check in (whole_device, torch_and_cupy, numba_objects, beside_a_free, comparisons):

@@ -80,18 +80,15 @@ def _address(handle: Any) -> int:
 
 
 def _torch_ordinal(source: Any) -> object:
-    device = getattr(source, "device", None)
-    if getattr(device, "type", "cuda") != "cuda":
-        raise InvalidError(f"{source!r} is on the device {device}, which is no CUDA or HIP one")
-    return getattr(source, "device_index", getattr(device, "index", None))
+    ordinal = getattr(source, "device_index", None)
+    return getattr(getattr(source, "device", None), "index", None) if ordinal is None else ordinal
 
 
 def locate(source: Any, device: object) -> tuple[Device, Key | None]:
     """Returns where to wait, and for what. None is an event that has nothing to wait for."""
     raw = getattr(source, "cuda_stream", None)
     if raw is not None:  # PyTorch, on ROCm too
-        ordinal = source.device_index if hasattr(source, "device_index") else _torch_ordinal(source)
-        return _owner(source, device, ordinal, _torch_vendor()), _stream(raw)
+        return _owner(source, device, _torch_ordinal(source), _torch_vendor()), _stream(raw)
     raw = getattr(source, "cuda_event", None)
     if raw is not None:
         return _owner(source, device, _torch_ordinal(source), _torch_vendor()), _event(raw)
@@ -130,6 +127,8 @@ def _locate_cupy(source: Any, device: object) -> tuple[Device, Key | None]:
 
 def _locate_accelerator(source: Any, device: object) -> tuple[Device, Key | None]:
     """torch.Stream and torch.Event, which torch.accelerator gives for any vendor's device."""
+    if getattr(getattr(source, "device", None), "type", "cuda") != "cuda":
+        raise InvalidError(f"{source!r} is on the device {source.device}, which is no CUDA or HIP one")
     owner = _owner(source, device, _torch_ordinal(source), _torch_vendor())
     if hasattr(source, "event_id"):
         return owner, _event(source.event_id)
