@@ -14,6 +14,9 @@ const (
 	mostScale  = 60_000 * ms // keeps products within 64 bits
 )
 
+// MaxExpect is the longest length that may be told.
+const MaxExpect = 24 * 3600 * 1000 * ms
+
 // Work is what is known of the work of one wait. Times that are not known are 0.
 type Work struct {
 	Start    int64 // its mark was made, or the work before it ended, whichever was later

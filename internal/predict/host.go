@@ -21,6 +21,7 @@ const (
 	firstNapCost = 5 * us
 	deepInNaps   = 3
 
+	costGain  = 16     // a reading moves a cost by at most one part in so many
 	lookCost  = 1 * us // a query, and deciding on the next
 	costEvery = 7      // one sleep in so many has its CPU time measured; few waits have just so many
 )
@@ -109,7 +110,7 @@ func WantsCPU(n uint64) bool { return n%costEvery == 0 }
 func (l *Lateness) ObserveCPU(cpu int64) {
 	kind := int(l.last.Load())
 	median := l.cost(kind) - lookCost
-	median += min(max(cpu-median, -median/8), median/8)
+	median += min(max(cpu-median, -median/costGain), median/costGain)
 	l.cpu[kind].Store(min(max(median, 2*us), 200*us))
 }
 
@@ -126,6 +127,16 @@ func (l *Lateness) cost(kind int) int64 {
 		nap *= deepInNaps
 	}
 	return nap + lookCost
+}
+
+// spent is cost, and what a deep sleep adds beyond its own system call: the look
+// after it runs on cold caches as well.
+func (l *Lateness) spent(kind int) int64 {
+	cost := l.cost(kind)
+	if kind == deepSleep {
+		return cost + max(cost-l.cost(warmNap), 0)
+	}
+	return cost
 }
 
 // forgive is for a wait that spins because naps are late or dear. Only naps can

@@ -97,12 +97,12 @@ func (o *objective) settle(g goal, late, cpu, elapsed int64, hidden bool) {
 	if o.reached = max(o.reached, g.late); late > o.reached {
 		o.reached += min(late-o.reached, o.reached/4)
 	} else {
-		o.reached -= o.reached / 444
+		o.reached -= o.reached / 444 // 99 of these undo one step up
 	}
 	if g.cpu > 0 {
-		// A quarter is left for what is not counted, such as a runtime's own threads.
+		// An eighth is left for errors in the count.
 		allowed := elapsed / us * g.cpu / (million / us)
-		over := (cpu - allowed*3/4) * thriftUnit / max(allowed, thriftSpan*g.cpu/million)
+		over := (cpu - allowed*7/8) * thriftUnit / max(allowed, thriftSpan*g.cpu/million)
 		o.thrift = min(max(o.thrift+min(over, 2*thriftUnit), 0), mostThrift)
 		o.spent, o.allowed = o.spent+cpu, o.allowed+allowed
 	}

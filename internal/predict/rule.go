@@ -11,11 +11,20 @@ const (
 	newtonSteps = 24 // each at least halves the distance, so these are enough
 
 	// A sleep is bounded whatever the odds, since they may be wrong.
-	longest      = 2600 * us // before an end that is foretold
-	longestBlind = 850 * us  // where none is: such a wait is under a millisecond late
-	backstop     = 80 * ms   // a fault skips the bell, and must still be noticed within 100 ms
+	longest  = 2600 * us // before an end that is foretold
+	backstop = 80 * ms   // a fault skips the bell, and must still be noticed within 100 ms
 
-	blindShare = 40 // unless its wake-ups would take more than one part in so many of a core
+	// Where none is, sleeps take one part in blindShare of a core, within bounds that
+	// keep such a wait under a millisecond late: always, or as a rule.
+	blindShare   = 40
+	leastBlind   = 850 * us
+	longestBlind = 1200 * us
+
+	// These bounds grow to one part in so many of a wait's age, up to mostSleep.
+	foretoldShare  = 32
+	blindAgeShare  = 4096
+	toleratedShare = 128 // the same for plainLate, without an end
+	mostSleep      = 10 * ms
 
 	mostOvershoot = 200 * us // on a host that is later than this, spinning for longer is no cure
 	mostHostWork  = 1 * ms   // caches are warm again after so much work
@@ -39,6 +48,8 @@ const (
 	someStreams = 16 // up to so many look on someGrid, and more on manyGrid
 	someGrid    = 40 * us
 	manyGrid    = 64 * us
+	leastGrid   = 8 * us // a grid is halved, down to about this,
+	gridShare   = 20     // until it is at most one part in so many of a step
 )
 
 // outlook is a forecast as it stands at one moment, given that the work is pending.
@@ -54,7 +65,7 @@ func (w *Wait) outlook(now int64) outlook {
 	f := &w.forecast
 	// The longer the work has run, the longer it is likely to go on.
 	horizon := w.scale + now - w.start
-	p := max(f.surprise*w.scale/horizon, 16)
+	p := max(f.surprise*w.scale/horizon, 1)
 	o := outlook{now: now, spans: f.spans[:f.count], any: span{now, now + horizon, p << 32 / horizon}, left: p}
 	for i := range o.spans {
 		if s := &o.spans[i]; s.to > now {
@@ -124,20 +135,20 @@ func (w *Wait) auto(now int64, c Conditions) Step {
 	}
 	o := w.outlook(now)
 
-	most := max(longest, age/32)
+	most := max(longest, age/foretoldShare)
 	if o.blind {
-		most = max(longestBlind, host.cost(deepSleep)*blindShare, age/4096)
+		most = max(min(max(host.spent(deepSleep)*blindShare, leastBlind), longestBlind), age/blindAgeShare)
 	}
-	most = max(min(most, 10*ms), w.goal.late/2)
+	most = max(min(most, mostSleep), w.goal.late/2)
 	if w.goal.cpu > 0 { // it may cost half of the speed, and no more
-		most = min(max(most, 2*host.cost(deepSleep)*million/w.goal.cpu), max(w.size, age, 4*firstNapLate))
+		most = min(max(most, 2*host.spent(deepSleep)*million/w.goal.cpu), max(w.size, age, 4*firstNapLate))
 	}
 	most = min(most, backstop)
 	limit := backstop
 	if w.goal.late > 0 {
 		// The objective holds from the earliest end that is foretold, or with
 		// caution, throughout.
-		limit = w.goal.late - w.goal.late/8
+		limit = w.goal.late - w.goal.late/8 // the rest is for the looks
 		limit -= min(host.Of(limit)/2, mostOvershoot)
 		if !w.cautious {
 			limit += max(w.forecast.earliest()-now, 0)
@@ -164,7 +175,7 @@ func (w *Wait) auto(now int64, c Conditions) Step {
 		if c.Streams <= someStreams {
 			grid = someGrid
 		}
-		for grid > 8*us && grid > min(max(w.scale, age)/20, limit/2) {
+		for grid > leastGrid && grid > min(max(w.scale, age)/gridShare, limit/2) {
 			grid /= 2
 		}
 		if limit == backstop {
@@ -179,14 +190,14 @@ func (w *Wait) auto(now int64, c Conditions) Step {
 // the thread's wake-ups, of which there is about one for each tick of the grid.
 func wakeCost(sleep int64, c Conditions) int64 {
 	if c.Streams <= fewStreams {
-		return c.Lateness.cost(c.Lateness.kind(sleep))
+		return c.Lateness.spent(c.Lateness.kind(sleep))
 	}
 	nap := c.Lateness.cost(warmNap)
 	return min(nap, lookCost+nap*sleep/(manyGrid*int64(c.Streams)))
 }
 
 // tolerated returns how late plain auto may often be, in a wait of that age.
-func tolerated(age int64) int64 { return max(plainLate, age/128) }
+func tolerated(age int64) int64 { return max(plainLate, age/toleratedShare) }
 
 // sleep returns the next sleep, of most at the longest, or 0 to spin.
 func (w *Wait) sleep(o *outlook, c Conditions, most, price int64) int64 {
@@ -224,7 +235,8 @@ func (w *Wait) sleep(o *outlook, c Conditions, most, price int64) int64 {
 // deep returns a sleep that is better than naps for the same time, or 0.
 func (w *Wait) deep(o *outlook, host *Lateness, most, price int64) int64 {
 	napCost := host.cost(warmNap)
-	cost := max(host.cost(deepSleep), napCost)
+	// Deep sleeps are few and their readings vary, so what is presumed counts as much.
+	cost := (max(host.cost(deepSleep), napCost) + deepInNaps*napCost) / 2
 	margin := 2 * min(host.Of(most), mostOvershoot) // for the naps that land on the end
 	if o.blind {
 		margin = 0
@@ -236,9 +248,10 @@ func (w *Wait) deep(o *outlook, host *Lateness, most, price int64) int64 {
 	if !w.cold {
 		// The work after a wait is slower for a deep sleep in it, however many. How
 		// much more the wake-up itself costs tells how cold this host gets.
-		slower := (cost-napCost)/2 + w.hostWork/coldSlowdown*(cost-napCost)/cost
-		left := o.remaining()
-		if saved := left/shallow*napCost - (left/sleep+2)*cost; saved <= slower*price/priceUnit && price > plainPrice/napsFrom {
+		slower := cost/2 + w.hostWork/coldSlowdown*(cost-napCost)/cost
+		// Where most waits are shorter than this one, their naps would turn cold too.
+		left := min(o.remaining(), max(w.scale, o.now-w.start))
+		if saved := left/shallow*napCost - (left/sleep+1)*cost; saved <= slower*price/priceUnit && price > plainPrice/napsFrom {
 			return 0
 		}
 	}
@@ -268,22 +281,4 @@ func (w *Wait) byBell(o *outlook, host *Lateness, price int64) (Step, bool) {
 	}
 	w.cold = true
 	return Step{At: o.now + far}, true
-}
-
-// likelyEnd returns the mean of the ends that are foretold between the last two looks.
-func (w *Wait) likelyEnd(now int64) int64 {
-	lo, f := w.seenAt, &w.forecast
-	if now-lo <= 2*leastNap {
-		return (lo + now) / 2
-	}
-	p := min(f.surprise*min(now-lo, w.scale)/(w.scale+now-w.start), certain) + 1
-	sum := p * ((now - lo) / 2 / 64)
-	for i := range f.count {
-		s := &f.spans[i]
-		if from, to := max(s.from, lo), min(s.to, now); from < to {
-			q := s.density * (to - from) >> 32
-			p, sum = p+q, sum+q*(((from+to)/2-lo)/64)
-		}
-	}
-	return lo + sum/p*64
 }

@@ -2,7 +2,7 @@ package predict
 
 import "math/bits"
 
-// preload/src/rule.c does the same as this file, rule.go, host.go and
+// preload/src/rule.c does the same as this file, auto.go, rule.go, host.go and
 // objective.go, to the last bit. So all arithmetic is on integers.
 
 const (
@@ -25,6 +25,10 @@ const (
 	tailShare   = 5
 	newSpread   = 256
 	leastSpread = us / 2 // looks are not closer together than this
+
+	// An end is taken to be within so many spreads of what the looks allow. That is
+	// over twice the spread, so looks that say nothing widen a mode.
+	missSpreads = 3
 
 	// So much probability always stays on "any time", and as much on a near miss,
 	// which is within one part in nearMiss of the last length.
@@ -124,7 +128,7 @@ func (t *track) add(length, spread int64) {
 // likely one. A wait that says little widens the mode, so the next looks closer.
 func (m *mode) follow(lo, hi int64) int64 {
 	lo, hi = lo-m.length, hi-m.length
-	lo, hi = max(lo, min(hi, 0)-3*m.spread), min(hi, max(lo, 0)+3*m.spread)
+	lo, hi = max(lo, min(hi, 0)-missSpreads*m.spread), min(hi, max(lo, 0)+missSpreads*m.spread)
 	off := (lo + hi) / 2
 	miss := abs(off)
 	if lo < 0 && hi > 0 {

@@ -39,6 +39,7 @@ type Wait struct {
 	forecast forecast // large, so Begin clears only its count
 }
 
+// progress is the part of a Wait that Begin clears.
 type progress struct {
 	band  *plan.Band
 	means Means
@@ -51,30 +52,16 @@ type progress struct {
 	asleepAt  int64 // the current sleep began; 0 when awake
 	wakeAt    int64 // the predicted sleep ends
 	parkEnd   int64
-	pended    bool // the work was seen pending
-	queried   bool // by the last Wake
-	woke      bool // the last Wake ended the predicted sleep
-	signalled bool // the last Wake was
+	pended    bool  // the work was seen pending
+	queried   bool  // by the last Wake
+	woke      bool  // the last Wake ended the predicted sleep
+	signalled bool  // at the last Wake
+	due       int64 // the next look
+	cpu       int64 // spent so far
+	streams   int   // shared the thread at the last look
 	report    plan.Report
-
-	// Of auto.
-	goal     goal
-	lesson   lesson
-	price    int64
-	scale    int64 // the usual length, as far as surprises go
-	size     int64 // the length of this wait or of the usual one, whichever is more
-	returned int64 // the wait before this one
-	hostWork int64 // between that and this work
-	due      int64 // the next look
-	cpu      int64
-	streams  int
-	cautious bool // every sleep has to be short
-	alone    bool // a late look holds up the GPU, and the thread has little else to watch
-	cold     bool // there was a deep sleep
+	autoState
 }
-
-// MaxExpect is the longest length that may be told.
-const MaxExpect = int64(24 * time.Hour)
 
 // backoff replaces a spin where there is no core to spare.
 const backoff = 20 * us
@@ -94,33 +81,6 @@ func (w *Wait) Begin(now int64, work Work, band *plan.Band, e *Estimate, means M
 		if sleep := min(w.least-int64(p.Margin), int64(p.MaxSleep)); sleep >= int64(p.MinSleep) && sleep > 0 {
 			w.wakeAt = now + sleep
 		}
-	}
-}
-
-func (w *Wait) beginAuto(now int64, work Work, e *Estimate) {
-	e.learn()
-	l := &w.lesson
-	work.Returned = cmp.Or(work.Returned, e.returned) // a stream may serve for one wait only
-	l.start = min(cmp.Or(work.Launched, w.start), w.start)
-	l.origins = [origins]int64{w.start, min(cmp.Or(work.Launched, work.Returned, w.start), w.start)}
-	if (work.Expect > 0 || work.Rows > 0) && e.told == nil {
-		e.told = new(toldEstimate)
-	}
-	if l.told = work.Expect; l.told == 0 && work.Rows > 0 {
-		l.rows, l.told = work.Rows, e.told.rows.length(work.Rows)
-	}
-	e.foretell(&w.forecast, l, now)
-
-	w.goal = goalOf(w.band)
-	w.price, w.cautious = e.objective.price(w.goal), e.objective.owed > 0 || w.goal.late > 0 && e.waits < settledAfter
-	w.scale, w.returned = max(e.scale, firstScale), min(cmp.Or(work.Returned, now), now)
-	if work.Rested > 0 {
-		w.hostWork = min(max(l.start-work.Rested, 0), mostHostWork)
-	}
-	if w.size = e.scale; w.forecast.count > 0 {
-		w.size = max(w.size, w.forecast.spans[w.forecast.likely].from-w.start)
-	} else if e.waits == 0 {
-		w.size = shortStep
 	}
 }
 
@@ -282,25 +242,4 @@ func (w *Wait) Expected() (from, to int64) {
 		return math.MaxInt64, 0
 	}
 	return f.spans[f.likely].from, f.spans[f.likely].to + grace
-}
-
-// doneAuto leaves the wait's lesson with e, and returns its guess of the end.
-func (w *Wait) doneAuto(now int64, e *Estimate) int64 {
-	r, l := &w.report, &w.lesson
-	l.pending, l.done, l.end = min(w.seenAt, now), now, w.likelyEnd(now)
-	r.Sample, e.returned = time.Duration(l.end-w.start), now
-	if !w.pended { // what is learnt is the length of work that has to be waited for
-		r.Sample = 0
-		return l.end
-	}
-	late := now - l.pending
-	if r.Sampled, r.Exact = true, late <= shallow; !r.Exact {
-		r.Outcome = plan.Late
-	}
-	e.learn()
-	e.lesson = *l
-	slept := min(w.due, now) - l.pending
-	hidden := slept > cmp.Or(w.goal.late, tolerated(now-w.start)) && (w.goal.late > 0 || w.alone && e.waits >= settledAfter)
-	e.objective.settle(w.goal, late, w.cpu*int64(w.streams), now-w.returned, hidden)
-	return l.end
 }

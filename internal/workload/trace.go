@@ -110,11 +110,11 @@ func (t *trace) read(line string) error {
 	if len(t.steps) > 0 {
 		s.Before = min(max(values[at]-s.During-t.ended, 0), maxPause)
 	}
-	name, known := fields[t.places[work]], false
-	if s.Kind, known = t.kinds[name]; !known {
-		s.Kind = min(len(t.kinds), MaxKinds-1)
-		t.kinds[name] = s.Kind
+	name := fields[t.places[work]]
+	if _, known := t.kinds[name]; !known {
+		t.kinds[name] = min(len(t.kinds), MaxKinds-1)
 	}
+	s.Kind = t.kinds[name]
 	t.steps, t.began, t.ended = append(t.steps, s), values[at], values[at]+values[waited]
 	return nil
 }

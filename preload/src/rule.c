@@ -17,6 +17,7 @@
 #define MODE_REACH 16
 #define CORE_SPREADS 2
 #define TAIL_SPREADS 5
+#define MISS_SPREADS 3
 #define TAIL_SHARE 5
 #define NEW_SPREAD 256
 #define LEAST_SPREAD (US / 2)
@@ -38,6 +39,7 @@
 #define FIRST_NAP_LATE (10 * US)
 #define FIRST_NAP_COST (5 * US)
 #define DEEP_IN_NAPS 3
+#define COST_GAIN 16
 #define LOOK_COST US
 #define COST_EVERY 7
 
@@ -61,9 +63,14 @@
 #define LEAST_NAP (5 * US)
 #define NEWTON_STEPS 24
 #define LONGEST (2600 * US)
-#define LONGEST_BLIND (850 * US)
+#define LEAST_BLIND (850 * US)
+#define LONGEST_BLIND (1200 * US)
 #define BACKSTOP (80 * MS)
 #define BLIND_SHARE 40
+#define FORETOLD_SHARE 32
+#define BLIND_AGE_SHARE 4096
+#define TOLERATED_SHARE 128
+#define MOST_SLEEP (10 * MS)
 #define MOST_OVERSHOOT (200 * US)
 #define MOST_HOST_WORK MS
 #define COLD_SLOWDOWN 8
@@ -104,7 +111,7 @@ static void add_mode(struct rule_track *t, int64_t length, int64_t spread) {
 static int64_t follow(struct rule_mode *m, int64_t pending, int64_t done) {
     pending -= m->length;
     done -= m->length;
-    int64_t lo = max(pending, min(done, 0) - 3 * m->spread), hi = min(done, max(pending, 0) + 3 * m->spread);
+    int64_t lo = max(pending, min(done, 0) - MISS_SPREADS * m->spread), hi = min(done, max(pending, 0) + MISS_SPREADS * m->spread);
     int64_t off = (lo + hi) / 2, miss = magnitude(off), length = m->length + off;
     if (lo < 0 && hi > 0) miss = (hi - lo) / 4 + miss / 2;
     m->seen |= 1;
@@ -240,6 +247,11 @@ static int64_t cost_of(const struct rule_waiter *h, int kind) {
     return (kind == DEEP_SLEEP ? DEEP_IN_NAPS * nap : nap) + LOOK_COST;
 }
 
+static int64_t spent_on(const struct rule_waiter *h, int kind) {
+    int64_t cost = cost_of(h, kind);
+    return kind == DEEP_SLEEP ? cost + max(cost - cost_of(h, WARM_NAP), 0) : cost;
+}
+
 static void forgive(struct rule_waiter *h) {
     int kind = kind_of(h, SHALLOW);
     if (h->overshoot[kind] > FIRST_NAP_LATE) h->overshoot[kind] -= h->overshoot[kind] / 128;
@@ -258,7 +270,7 @@ void rule_slept(struct rule_waiter *waiter, int64_t asked, int64_t took, int64_t
     waiter->cold = kind == DEEP_SLEEP ? COLD_NAPS : max(waiter->cold - 1, 0);
     if (cpu < 0) return;
     int64_t median = cost_of(waiter, kind) - LOOK_COST;
-    median += clamp(cpu - median, -median / 8, median / 8);
+    median += clamp(cpu - median, -median / COST_GAIN, median / COST_GAIN);
     waiter->cost[kind] = clamp(median, 2 * US, 200 * US);
 }
 
@@ -274,7 +286,7 @@ struct outlook {
 static int64_t mass(const struct rule_span *s, int64_t from, int64_t to) { return s->density * (to - from) >> 32; }
 
 static struct outlook outlook_at(const struct rule_wait *w, int64_t now) {
-    int64_t horizon = w->scale + now - w->origins[0], p = max(w->surprise * w->scale / horizon, 16);
+    int64_t horizon = w->scale + now - w->origins[0], p = max(w->surprise * w->scale / horizon, 1);
     struct outlook o = {.wait = w, .now = now, .left = p, .any = {now, now + horizon, (p << 32) / horizon}};
     for (const struct rule_span *s = w->spans; s < w->spans + w->count; s++)
         if (s->to > now) o.left += mass(s, max(s->from, now), s->to);
@@ -317,13 +329,15 @@ static int64_t remaining(const struct outlook *o) {
 
 static int64_t deep_sleep(struct rule_wait *w, const struct outlook *o, const struct rule_waiter *host, int64_t most,
                           int64_t price) {
-    int64_t nap_cost = cost_of(host, WARM_NAP), cost = max(cost_of(host, DEEP_SLEEP), nap_cost);
+    int64_t nap_cost = cost_of(host, WARM_NAP);
+    int64_t cost = (max(cost_of(host, DEEP_SLEEP), nap_cost) + DEEP_IN_NAPS * nap_cost) / 2;
     int64_t margin = o->blind ? 0 : 2 * min(overshoot_of(host, most), MOST_OVERSHOOT);
     int64_t sleep = reach_of(o, most + margin, cost * PRICE_UNIT / price) - margin;
     if (sleep < DEEP_FROM) return 0;
     if (!w->cold) {
-        int64_t slower = (cost - nap_cost) / 2 + w->host_work / COLD_SLOWDOWN * (cost - nap_cost) / cost;
-        int64_t left = remaining(o), saved = left / SHALLOW * nap_cost - (left / sleep + 2) * cost;
+        int64_t slower = cost / 2 + w->host_work / COLD_SLOWDOWN * (cost - nap_cost) / cost;
+        int64_t left = min(remaining(o), max(w->scale, o->now - w->origins[0]));
+        int64_t saved = left / SHALLOW * nap_cost - (left / sleep + 1) * cost;
         if (saved <= slower * price / PRICE_UNIT && price > PLAIN_PRICE / NAPS_FROM) return 0;
     }
     w->cold = true;
@@ -354,7 +368,7 @@ static int64_t earliest(const struct rule_wait *w) {
     return at;
 }
 
-static int64_t tolerated(int64_t age) { return max(PLAIN_LATE, age / 128); }
+static int64_t tolerated(int64_t age) { return max(PLAIN_LATE, age / TOLERATED_SHARE); }
 
 int64_t rule_pending(struct rule_wait *w, struct rule_waiter *waiter, int64_t now, unsigned flags) {
     now = max(now, w->seen);
@@ -370,9 +384,10 @@ int64_t rule_pending(struct rule_wait *w, struct rule_waiter *waiter, int64_t no
     }
     struct outlook o = outlook_at(w, now);
 
-    int64_t deep_cost = cost_of(waiter, DEEP_SLEEP);
-    int64_t most = o.blind ? max(max(LONGEST_BLIND, deep_cost * BLIND_SHARE), age / 4096) : max(LONGEST, age / 32);
-    most = max(min(most, 10 * MS), waiter->late_ns / 2);
+    int64_t deep_cost = spent_on(waiter, DEEP_SLEEP);
+    int64_t blind = clamp(deep_cost * BLIND_SHARE, LEAST_BLIND, LONGEST_BLIND);
+    int64_t most = o.blind ? max(blind, age / BLIND_AGE_SHARE) : max(LONGEST, age / FORETOLD_SHARE);
+    most = max(min(most, MOST_SLEEP), waiter->late_ns / 2);
     if (waiter->cpu_ppm > 0)
         most = min(max(most, 2 * deep_cost * MILLION / waiter->cpu_ppm), max(max(w->size, age), 4 * FIRST_NAP_LATE));
     int64_t limit = BACKSTOP;
@@ -386,7 +401,7 @@ int64_t rule_pending(struct rule_wait *w, struct rule_waiter *waiter, int64_t no
     }
 
     int64_t sleep = next_sleep(w, &o, waiter, flags, min(most, limit), price);
-    if (sleep > 0) w->cpu += cost_of(waiter, kind_of(waiter, sleep));
+    if (sleep > 0) w->cpu += spent_on(waiter, kind_of(waiter, sleep));
     w->seen = now;
     w->due = now + sleep;
     return sleep;
@@ -466,7 +481,7 @@ static void settle(struct rule_waiter *o, int64_t late, int64_t cpu, int64_t ela
     o->reached += late > o->reached ? min(late - o->reached, o->reached / 4) : -(o->reached / 444);
     if (o->cpu_ppm > 0) {
         int64_t allowed = elapsed / US * o->cpu_ppm / (MILLION / US);
-        int64_t over = (cpu - allowed * 3 / 4) * THRIFT_UNIT / max(max(allowed, THRIFT_SPAN * o->cpu_ppm / MILLION), 1);
+        int64_t over = (cpu - allowed * 7 / 8) * THRIFT_UNIT / max(max(allowed, THRIFT_SPAN * o->cpu_ppm / MILLION), 1);
         o->thrift = clamp(o->thrift + min(over, 2 * THRIFT_UNIT), 0, MOST_THRIFT);
         o->spent += cpu;
         o->allowed += allowed;
