@@ -42,6 +42,13 @@ lib-static: lib-object
 	rm -f "$(LIB_OUT)/libgpuring.a"
 	$(AR) rcs "$(LIB_OUT)/libgpuring.a" "$(CAPI_PARTS)/gpuring.o"
 
+# `make -f capi/capi.mk install` installs the C library alone.
+ifeq ($(firstword $(MAKEFILE_LIST)),capi/capi.mk)
+.PHONY: install
+install: lib
+	$(MAKE) install-built BIN_OUT="$(LIB_OUT)/no-command"
+endif
+
 test-python: lib-shared wheel
 	$(GO) run ./internal/testing/standin/build build/standin
 	cd python && GPURING_LIBRARY="$(abspath $(LIB_OUT))/$(CAPI_FILE)" $(PYTOOLS)pytest -q
