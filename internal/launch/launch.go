@@ -109,7 +109,8 @@ func (l *launcher) start() error {
 	if l.loop, err = reactor.New(reactor.Options{Backend: "epoll", Logger: slog.New(slog.DiscardHandler)}); err != nil {
 		return err
 	}
-	env, foreign := programEnv(l.options, libraryPath, l.memory), false
+	env := programEnv(l.options, libraryPath, l.memory)
+	var foreign bool
 	if l.obstacle, foreign = process.Obstacle(path); foreign {
 		env = os.Environ()
 	}

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"regexp"
 	"strings"
@@ -153,6 +154,10 @@ func TestEnvironment(t *testing.T) {
 	stdout, _, _ = finish(t, launcherFor("env"))
 	require.Contains(t, stdout, "\nLD_PRELOAD=libm.so.6:"+empty+"\n")
 	require.NotContains(t, stdout, "GPURING_RUN_OBSERVE")
+
+	stdout, stderr, status = finish(t, exec.Command("env", "-u", "PATH", self, "run", "env"))
+	require.Zero(t, status, stderr)
+	require.NotRegexp(t, "(?m)^PATH=", stdout)
 
 	stdout, _, _ = finish(t, launcherFor(self, "run", "-observe", "env"))
 	require.Contains(t, stdout, "\nGPURING_RUN_OBSERVE=1\n")

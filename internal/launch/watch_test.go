@@ -103,6 +103,13 @@ func TestFaultFailsHealthWhileItsProcessLives(t *testing.T) {
 	require.Equal(t, 2, strings.Count(j.end(), "device fault: "))
 }
 
+func TestObjectiveOutOfReachIsToldOnce(t *testing.T) {
+	j := startPuppet(t, "-quiet", "-metrics", "0")
+	j.do("attach", "unmet 80 250000")
+	require.Equal(t, http.StatusOK, j.health())
+	require.Regexp(t, "^.*late_us .* 80 µs late\n.*cpu .* 0.250 of a core\n$", j.end())
+}
+
 func TestStallIsNamedOnceAndClears(t *testing.T) {
 	j := startPuppet(t, "-quiet", "-metrics", "0", "-stall-after", "40ms")
 	require.Equal(t, http.StatusOK, j.health())

@@ -114,7 +114,7 @@ func compiled(source fs.FS) (string, error) {
 	// A home folder may be shared by hosts whose C libraries differ.
 	system, _ := os.ReadFile("/etc/os-release")
 	hash := sha256.New()
-	_, _ = fmt.Fprintln(hash, runtime.GOARCH, system, compileFlags, linkFlags)
+	_, _ = fmt.Fprintln(hash, runtime.GOARCH, string(system), compileFlags, linkFlags)
 	names, _ := fs.Glob(source, "src/*")
 	for _, name := range names {
 		content, _ := fs.ReadFile(source, name)

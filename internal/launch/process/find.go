@@ -28,6 +28,10 @@ func (e *StartError) Unwrap() error { return e.error }
 
 // Find returns the file that a shell would run for name.
 func Find(name string) (string, error) {
+	if _, set := os.LookupEnv("PATH"); !set {
+		_ = os.Setenv("PATH", "/usr/local/bin:/usr/bin:/bin")
+		defer func() { _ = os.Unsetenv("PATH") }() // the program's environment stays as it was
+	}
 	path, err := exec.LookPath(name)
 	switch {
 	case err == nil || errors.Is(err, exec.ErrDot): // the user put "." on the PATH

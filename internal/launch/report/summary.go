@@ -46,12 +46,6 @@ func Summary(s watch.State, observed bool, obstacle string) (lines []string) {
 	if s.Seen&shared.SeenBlocking != 0 {
 		say("some waits were blocking ones already, and were left alone")
 	}
-	if s.UnmetLate > 0 {
-		say("the plan's late_us was at times out of reach on this host: waits then ended up to %d µs late", s.UnmetLate.Microseconds())
-	}
-	if s.UnmetCPU > 0 {
-		say("the plan's cpu was at times out of reach on this host: waits then used %.3f of a core", s.UnmetCPU)
-	}
 	if s.Seen&shared.SeenFull != 0 {
 		say("more than %d processes or %d threads used the GPU at once: the rest were counted, but not watched for stalls", shared.MaxProcesses, shared.MaxThreads)
 	}
@@ -80,7 +74,11 @@ func savings(s watch.State, observed bool) []string {
 	if span <= 0 {
 		span = s.Elapsed
 	}
-	first := fmt.Sprintf("%s took %s, of the %s since its first use", what, seconds(waited), seconds(span))
+	took := seconds(waited)
+	if waited > span {
+		took += ", summed over threads,"
+	}
+	first := fmt.Sprintf("%s took %s in the %s since its first use", what, took, seconds(span))
 	if len(s.Processes) > 1 {
 		first += fmt.Sprintf(", in %d processes", len(s.Processes))
 	}

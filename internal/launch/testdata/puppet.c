@@ -76,7 +76,7 @@ int main(void) {
 		ON("leave-group") setpgid(0, 0);
 		ON("close") close(a);
 		ON("attach") attach(a ? a : (uint32_t)getpid());
-		ON("seen") memory->seen |= a;
+		ON("unmet") memory->unmet_late_us = a, memory->unmet_cpu_ppm = b;
 		ON("waits") process->totals = (struct shared_totals){.waits = a, .waited_ns = b * 1000, .slept_ns = c * 1000, .cpu_ns = d * 1000};
 		ON("enter") thread->call = a, thread->on = 0xab, __atomic_store_n(&thread->since_ns, b ? b : now(), __ATOMIC_SEQ_CST);
 		ON("leave") thread->since_ns = 0;

@@ -44,9 +44,6 @@ type State struct {
 	Live      int           // how many of them have not ended
 	Garbled   bool          // the program has written over the memory
 
-	UnmetLate time.Duration // see shared.Memory.Unmet
-	UnmetCPU  float64
-
 	Pending          int // calls that have not returned
 	Oldest           time.Duration
 	Stalls           uint64   // calls that were found stalled
@@ -70,6 +67,7 @@ type Watcher struct {
 	live              map[int]shared.Process // by the index of the record
 	ended             []Process
 	unlisted          shared.Totals
+	toldLate, toldCPU bool // that the objective is out of reach
 	calls             map[shared.Pending]call
 }
 
@@ -99,7 +97,7 @@ func (w *Watcher) Look(now time.Duration) (overdue string) {
 		return ""
 	}
 	w.state.Seen |= w.memory.Seen()
-	w.state.UnmetLate, w.state.UnmetCPU = w.memory.Unmet()
+	w.noteUnmet()
 	w.readProcesses()
 	if w.started != 0 {
 		w.state.Active = max(now-w.started, 0)
@@ -113,6 +111,18 @@ func (w *Watcher) garbled() {
 	if !w.state.Garbled {
 		w.state.Garbled = true
 		w.Warn("the program has written over the memory that it reports into: figures may be short, and stalls may be missed")
+	}
+}
+
+func (w *Watcher) noteUnmet() {
+	late, cpu := w.memory.Unmet()
+	if late > 0 && !w.toldLate {
+		w.toldLate = true
+		w.Warn(fmt.Sprintf("the plan's late_us is out of reach for some waits on this host: they end up to %d µs late", late.Microseconds()))
+	}
+	if cpu > 0 && !w.toldCPU {
+		w.toldCPU = true
+		w.Warn(fmt.Sprintf("the plan's cpu is out of reach for some waits on this host: they use %.3f of a core", cpu))
 	}
 }
 
