@@ -55,6 +55,8 @@ func compile(t *testing.T, name, arguments string) string {
 	needCompiler(t)
 	path := filepath.Join(scratch, name)
 	if _, done := built.Load(name); !done {
+		// Go's test cache knows only of the files that the test itself opens.
+		require.NoError(t, os.CopyFS(t.TempDir(), os.DirFS(".")))
 		run(t, nil, "sh", "-c", `cc -Wall -Wextra -Werror -o "$0" `+arguments, path)
 		built.Store(name, true)
 	}
