@@ -17,18 +17,27 @@ def busy(ms: int) -> None:
     torch.cuda._sleep(ms * CYCLES_PER_MS)
 
 
+def load_runtime() -> ctypes.CDLL:
+    return ctypes.CDLL(f"libcudart.so.{str(torch.version.cuda).split('.')[0]}")
+
+
 def capture() -> None:
     """Each kind of wait begins before another thread's global capture, and ends during it."""
     x = torch.arange(4.0, device="cuda")
     waited, captured = torch.cuda.Stream(), torch.cuda.Stream()
-    event = torch.cuda.Event()
+    event, runtime = torch.cuda.Event(), load_runtime()
     (x * 2).cpu()
 
     def wait_for_event() -> None:
         event.record()
         event.synchronize()
 
-    for wait in (waited.synchronize, wait_for_event, x.cpu):
+    def copy_back() -> object:  # .cpu() would wait a second time, which the capture forbids
+        host, to_host = (ctypes.c_float * 4)(), 2
+        source, size, stream = ctypes.c_void_p(x.data_ptr()), ctypes.c_size_t(16), ctypes.c_void_p(waited.cuda_stream)
+        return runtime.cudaMemcpyAsync(host, source, size, to_host, stream), list(host)
+
+    for wait in (waited.synchronize, wait_for_event, copy_back):
         queued = threading.Event()
 
         def waiter(wait: Callable[[], object] = wait, queued: threading.Event = queued) -> None:
@@ -91,7 +100,7 @@ def profiler() -> None:
 
 def reset() -> None:
     """Waits go on after cudaDeviceReset has taken every event with it."""
-    runtime = ctypes.CDLL(f"libcudart.so.{str(torch.version.cuda).split('.')[0]}")
+    runtime = load_runtime()
     memory, size = ctypes.c_void_p(), ctypes.c_size_t(1 << 28)
     for _ in range(3):
         print(runtime.cudaMalloc(ctypes.byref(memory), size))

@@ -2,7 +2,8 @@
 
 Several copies of a program are loaded side by side for each way of waiting, and then take turns
 in a shuffled order. Speed is the median turn of each copy, averaged over a way's copies, against
-plain's. CPU is that of all of a copy's processes during its turns, the launcher included.
+plain's; its standard error comes from resampling the rounds. CPU is that of all of a copy's
+processes during its turns, the launcher included.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,6 +69,26 @@ def started(way: str, command: list[str], port: int = 0) -> Iterator[Copy]:
                     os.kill(pid, signal.SIGKILL)
 
 
+def print_rows(name: str, ways: list[str], walls: list[list[float]], cpus: list[list[float]], same: str) -> None:
+    def ratios(way: str, rounds: Sequence[int]) -> list[float]:
+        speeds = [(w, 1 / statistics.median(wall[r] for r in rounds)) for w, wall in zip(ways, walls, strict=True)]
+        plain = statistics.mean(speed for w, speed in speeds if w == "plain")
+        return [speed / plain for w, speed in speeds if w == way]
+
+    rounds, chance = range(len(walls[0])), random.Random(1)
+    for way in dict.fromkeys(ways):
+        own = [i for i, w in enumerate(ways) if w == way]
+        each = ratios(way, rounds)
+        resampled = (statistics.mean(ratios(way, chance.choices(rounds, k=len(rounds)))) for _ in range(500))
+        cores = sum(sum(cpus[i]) for i in own) / sum(sum(walls[i]) for i in own)
+        print(
+            f"| {name} | {way} | {statistics.mean(each):.3f} ± {statistics.stdev(resampled):.3f}"
+            f" | {min(each):.3f} to {max(each):.3f} | {cores:.2f}"
+            f" | {len(own)} x {len(rounds)} of {1000 * statistics.median(walls[own[0]]):.0f} ms | {same} |",
+            flush=True,
+        )
+
+
 def take_turns(name: str, copies: list[Copy], turn: Callable[[Copy], str], args: argparse.Namespace) -> None:
     """Prints a row for each way. The first round warms up, and is not counted."""
     pids = [copy.pids() for copy in copies]
@@ -84,17 +105,8 @@ def take_turns(name: str, copies: list[Copy], turn: Callable[[Copy], str], args:
             walls[i].append(time.perf_counter() - start)
             cpus[i].append(cpu_seconds(pids[i]) - cpu)
 
-    speeds = [1 / statistics.median(wall[1:]) for wall in walls]
-    plain = statistics.mean(speed for speed, copy in zip(speeds, copies, strict=True) if copy.way == "plain")
-    for way in dict.fromkeys(copy.way for copy in copies):
-        own = [i for i, copy in enumerate(copies) if copy.way == way]
-        ratios = [speeds[i] / plain for i in own]
-        cores = sum(sum(cpus[i][1:]) for i in own) / sum(sum(walls[i][1:]) for i in own)
-        print(
-            f"| {name} | {way} | {statistics.mean(ratios):.3f} | {min(ratios):.3f} to {max(ratios):.3f} | {cores:.2f}"
-            f" | {len(own)} x {len(walls[0]) - 1} of {1000 / plain:.0f} ms | {'yes' if len(results) == 1 else 'no'} |",
-            flush=True,
-        )
+    same = "not compared" if results <= {"", "None\n"} else "yes" if len(results) == 1 else "no"
+    print_rows(name, [copy.way for copy in copies], [wall[1:] for wall in walls], [cpu[1:] for cpu in cpus], same)
     if args.json:
         with args.json.open("a") as file:
             print(json.dumps({"name": name, "ways": [c.way for c in copies], "wall": walls, "cpu": cpus}), file=file)

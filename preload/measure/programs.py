@@ -43,7 +43,7 @@ def training() -> Turn:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9)
 
     def turn() -> None:  # cuDNN's gradients differ from run to run, so there is no digest
-        for _ in range(5):
+        for _ in range(3):
             optimizer.zero_grad()
             loss = torch.nn.functional.cross_entropy(model(images), labels)
             loss.backward()
@@ -108,7 +108,7 @@ def generate() -> Turn:
         prompt = torch.randint(3, 30000, (1, 32))
 
     def turn() -> object:
-        return model.generate(prompt, min_new_tokens=4, max_new_tokens=4, do_sample=False, pad_token_id=0).tolist()
+        return model.generate(prompt, min_new_tokens=2, max_new_tokens=2, do_sample=False, pad_token_id=0).tolist()
 
     return turn
 
@@ -116,7 +116,6 @@ def generate() -> Turn:
 def jax_loop() -> Turn:
     """A jitted step whose result is read each time. JAX sleeps by itself."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"  # so that every copy runs the same kernels
     import jax
 
     weights = jax.random.normal(jax.random.key(1), (4096, 4096)) / 64
@@ -128,12 +127,11 @@ def jax_loop() -> Turn:
 
     jitted = jax.jit(step)
 
-    def turn() -> float:
+    def turn() -> None:  # each copy tunes its own kernels, so there is no digest
         x = weights
-        for _ in range(30):
+        for _ in range(20):
             x, corner = jitted(x, weights)
-            last = float(corner)
-        return last
+            float(corner)
 
     return turn
 

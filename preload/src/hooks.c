@@ -1,7 +1,4 @@
 // What is done around each kind of call. forms.h says which hook serves which function.
-#define _GNU_SOURCE
-#include <errno.h>
-
 #include "preload.h"
 
 // Copying or filling up to this many bytes takes a few microseconds.
@@ -11,9 +8,9 @@ enum { LAUNCHES_PER_REPORT = 32 };
 
 int call_real(struct call *call) {
   const uintptr_t *a = call->arg;
-  errno = call->program_errno;
+  *call->thread->errno_place = call->program_errno;
   int status = call->real(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
-  call->program_errno = errno;
+  call->program_errno = *call->thread->errno_place;
   return status;
 }
 
@@ -25,13 +22,12 @@ int call_real_blocking(struct call *call) {
 }
 
 int call_hooked(struct call *call) {
-  call->program_errno = errno;
-  struct thread *t = call->thread = this_thread();
-  if (!t) return call_real(call);
+  struct thread *t = call->thread;
+  call->program_errno = *t->errno_place;
   int status = call->form->hook(call);
   report_return(call, status);
   SET(t->returns, t->returns + 1);
-  errno = call->program_errno;
+  *t->errno_place = call->program_errno;
   return status;
 }
 

@@ -40,16 +40,18 @@ static __thread bool inside __attribute__((tls_model("initial-exec")));
 static __attribute__((noinline)) int enter(unsigned index, PARAMETERS) {
   unsigned copy = index % COPIES, per_thread = index / COPIES % 2;
   const struct form *form = &forms[index / COPIES / 2];
-  struct binding *b = &bindings[form - forms][per_thread][copy];
+  struct binding *b = &bindings[index / COPIES / 2][per_thread][copy];
   if (!b->real) b->real = (uintptr_t)driver_symbol(per_thread ? form->per_thread_symbol : form->symbol);
-  struct call call = {.form = form, .real = (function *)b->real, .per_thread = per_thread, .arg = {ARGUMENTS}};
+  const uintptr_t arg[] = {ARGUMENTS};
+  struct call call = {.form = form, .real = (function *)b->real, .per_thread = per_thread, .arg = arg};
   if (!call.real) return NOT_INITIALIZED;
   if (form->hook == hook_get_proc_address) return form->hook(&call);
   if (inside) return call.real(ARGUMENTS);
 
   inside = true;
   if (b->verdict == UNCHECKED) b->verdict = driver_serves((void *)call.real) ? SERVED : FOREIGN;
-  int status = b->verdict == SERVED ? call_hooked(&call) : call.real(ARGUMENTS);
+  if (b->verdict == SERVED) call.thread = this_thread();
+  int status = call.thread ? call_hooked(&call) : call.real(ARGUMENTS);
   inside = false;
   return status;
 }

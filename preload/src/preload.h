@@ -60,8 +60,7 @@ static inline int64_t clock_ns(clockid_t clock) {
 
 static inline int64_t now(void) { return clock_ns(CLOCK_MONOTONIC); }
 
-// A locked instruction just after a launch waits for that launch's writes to the
-// device, so launches use none. Counts that are kept this way may miss a step.
+// A plain store, for the path of every launch. A count that several threads keep this way may miss a step.
 #define SET(place, value) atomic_store_explicit(&(place), value, memory_order_release)
 
 static inline int64_t clamp(int64_t x, int64_t least, int64_t most) { return x < least ? least : x > most ? most : x; }
@@ -153,16 +152,14 @@ struct form {
 struct call {
   const struct form *form;
   function *real;
-  bool per_thread; // stream 0 is the per-thread stream
+  const uintptr_t *arg;
   struct thread *thread;
-  int64_t began;
-  handle on; // the stream, event or context, for the launcher
-  int64_t left_at;     // when the last spinning was left to the driver, or 0
-  int64_t cpu_from;    // the thread's CPU clock when a long wait began, or 0
-  int64_t done_at;     // when a long wait saw the work done, or 0
-  bool small_copy;
+  handle on;        // the stream, event or context, for the launcher
+  int64_t began;    // 0 for a call that the launcher is not told of
+  int64_t cpu_from; // the thread's CPU clock when a wait found its work pending, or 0
   int program_errno;
-  uintptr_t arg[11];
+  bool per_thread; // stream 0 is the per-thread stream
+  bool small_copy;
 };
 
 // Makes the real call, with errno as the program and then the driver left it.
@@ -275,6 +272,8 @@ struct learning {
   struct rule_wait wait;
   struct point points[THREAD_POINTS], *last;
   uint64_t waits;
+  int64_t done_at;   // when work was last seen done
+  int64_t left_at;   // when a copy's spinning was last left to the driver
   int64_t copy_time; // of a small copy, once its work is done; it rises slowly
 };
 
@@ -287,6 +286,7 @@ struct thread {
 
   uint64_t work, launches; // since the last wait
   int64_t first_launch;
+  int *errno_place;
   unsigned unreported; // launches
   int doubt;    // waits still to be checked although nothing long seems queued
   atomic_int captures; // begun here, and not relaxed

@@ -179,8 +179,7 @@ static struct thread *take_thread(void) {
   return all_threads = t;
 }
 
-struct thread *this_thread(void) {
-  if (self || !started) return self;
+static __attribute__((noinline)) struct thread *join(void) {
   pthread_mutex_lock(&lock);
   if (!pid) {
     pid = (uint32_t)getpid();
@@ -197,8 +196,17 @@ struct thread *this_thread(void) {
   t->work = t->launches = 0;
   t->first_launch = 0;
   t->doubt = FIRST_DOUBT;
+  t->errno_place = &errno;
   pthread_setspecific(thread_key, t);
-  return self = t;
+  return t;
+}
+
+struct thread *this_thread(void) {
+  if (self || !started) return self;
+  int program_errno = errno;
+  self = join();
+  errno = program_errno;
+  return self;
 }
 
 void report_call(struct call *call, handle on, int64_t began) {

@@ -25,9 +25,7 @@ enum { IDLE, WATCHING, RECALLED };
 // the driver is left to do that spinning. If it then spins long, that stops in proportion.
 #define PUNCTUAL (150 * US)
 #define SPIN_PER_PUNCTUAL_WAIT (10 * US)
-#ifndef PUNCTUAL_STREAK
-#define PUNCTUAL_STREAK 32
-#endif
+enum { PUNCTUAL_STREAK = 32 };
 
 // A recalled thread is taken to be in the driver once its call has returned, or has
 // used this much CPU, or has lasted this long. The limit is for one that is stopped.
@@ -159,7 +157,7 @@ bool look_until_done(struct call *call, int (*look)(handle), handle h) {
     sleep_end(t); // now, and not when the program is waiting for us
     if (!spun_from) spun_from = at;
     if (call->small_copy && p->punctual >= PUNCTUAL_STREAK) {
-      call->left_at = at;
+      l->left_at = at;
       break;
     }
   }
@@ -167,15 +165,16 @@ bool look_until_done(struct call *call, int (*look)(handle), handle h) {
   report_trace(call, TRACE_LOOKS, looks_from, at, looks + (status != NOT_READY));
   sleep_end(t);
   if (status != OK) return false;
-  learn(l, call->done_at = at, spun_from ? at - spun_from : 0);
+  learn(l, l->done_at = at, spun_from ? at - spun_from : 0);
   return true;
 }
 
 void copy_ended(struct call *call, int64_t end) {
   struct learning *l = call->thread->learning;
-  if (call->done_at) l->copy_time = clamp(end - call->done_at, 0, l->copy_time + l->copy_time / 4 + US);
-  if (!call->left_at) return;
-  int64_t done = clamp(end - l->copy_time, call->left_at, end);
+  if (!l) return;
+  if (l->done_at > call->began) l->copy_time = clamp(end - l->done_at, 0, l->copy_time + l->copy_time / 4 + US);
+  if (l->left_at <= call->began) return;
+  int64_t done = clamp(end - l->copy_time, l->left_at, end);
   rule_pending(&l->wait, &l->waiter, done, 0); // the driver was looking all the while
-  learn(l, done, done - call->left_at);
+  learn(l, done, done - l->left_at);
 }
