@@ -3,6 +3,7 @@ package predict_test
 import (
 	"bytes"
 	"cmp"
+	"fmt"
 	"math"
 	"math/rand/v2"
 	"os"
@@ -20,7 +21,7 @@ import (
 )
 
 func TestTheCRuleDecidesTheSame(t *testing.T) {
-	twin := buildTwin(t)
+	twin := build(t, "twin.c")
 	var programs [][]workload.Step
 	for _, steps := range traces(t) {
 		programs = append(programs, steps[:min(len(steps), 1500)])
@@ -50,14 +51,15 @@ func TestTheCRuleDecidesTheSame(t *testing.T) {
 	}
 }
 
-func buildTwin(t *testing.T) string {
+// build compiles a program of testdata with the C rule.
+func build(t *testing.T, source string) string {
 	if testing.Short() || runtime.GOARCH != "amd64" && os.Getenv("CC") == "" {
 		t.Skip("needs a C compiler for this machine")
 	}
 	twin := filepath.Join(t.TempDir(), "twin")
 	out, err := exec.Command(cmp.Or(os.Getenv("CC"), "cc"), "-std=c11", "-O1", "-Wall", "-Wextra", "-Werror",
 		"-fsanitize=undefined", "-fno-sanitize-recover=all", "-I../../preload/src",
-		"-o", twin, "testdata/twin.c", "../../preload/src/rule.c").CombinedOutput()
+		"-o", twin, "testdata/"+source, "../../preload/src/rule.c").CombinedOutput()
 	require.NoError(t, err, "%s", out)
 
 	return twin
@@ -140,5 +142,17 @@ func TestTheCRuleDecidesTheSameOnHostileCalls(t *testing.T) {
 		h.calls, h.answers = &calls, &answers
 		h.hostile(t, rand.New(rand.NewPCG(seed, 7)), false)
 	}
-	requireSame(t, buildTwin(t), &calls, &answers)
+	requireSame(t, build(t, "twin.c"), &calls, &answers)
+}
+
+func TestAPointThatInheritsStartsWellAndLearnsItsOwnWork(t *testing.T) {
+	out, err := exec.Command(build(t, "inherit.c")).CombinedOutput()
+	require.NoError(t, err, "%s", out)
+	var growing, other struct{ late, cpu int }
+	_, err = fmt.Sscan(string(out), &growing.late, &growing.cpu, &other.late, &other.cpu)
+	require.NoError(t, err)
+	t.Log(growing, other)
+	require.Less(t, max(growing.late, other.late), 10)
+	require.Less(t, growing.cpu, 200)
+	require.Less(t, other.cpu, 100)
 }
