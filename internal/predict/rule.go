@@ -18,7 +18,7 @@ const (
 	// keep such a wait under a millisecond late: always, or as a rule.
 	blindShare   = 40
 	leastBlind   = 850 * us
-	longestBlind = 1200 * us
+	longestBlind = 1100 * us
 
 	// These bounds grow to one part in so many of a wait's age, up to mostSleep.
 	foretoldShare  = 32
@@ -26,9 +26,11 @@ const (
 	toleratedShare = 128 // the same for plainLate, without an end
 	mostSleep      = 10 * ms
 
+	mostWary      = 3        // times the usual overshoot is allowed for at a high price
 	mostOvershoot = 200 * us // on a host that is later than this, spinning for longer is no cure
+	coldStart     = 40       // the work after a deep sleep loses so many hundredths of that sleep's cost
 	mostHostWork  = 1 * ms   // caches are warm again after so much work
-	coldSlowdown  = 8        // until then it takes one part in so many longer
+	coldSlowdown  = 8        // until then it also takes one part in so many longer
 
 	napsFrom = 16 // at a price that much below the plain one, CPU time is all that counts
 
@@ -205,7 +207,7 @@ func (w *Wait) sleep(o *outlook, c Conditions, most, price int64) int64 {
 	napCost := host.cost(host.kind(shallow))
 	allowed := napCost * priceUnit / price
 	// The higher the price, the rarer the overshoot that is allowed for.
-	wary := int64(bits.Len64(uint64(max(price/plainPrice, 1))))
+	wary := min(int64(bits.Len64(uint64(max(price/plainPrice, 1)))), mostWary)
 	overshoot := min(host.Of(shallow)*wary, mostOvershoot)
 	if c.Streams > fewStreams { // the thread is awake for the others, so it is never cold
 		return max(o.reach(most+overshoot/2, allowed)-overshoot/2, leastNap)
@@ -248,7 +250,7 @@ func (w *Wait) deep(o *outlook, host *Lateness, most, price int64) int64 {
 	if !w.cold {
 		// The work after a wait is slower for a deep sleep in it, however many. How
 		// much more the wake-up itself costs tells how cold this host gets.
-		slower := cost/2 + w.hostWork/coldSlowdown*(cost-napCost)/cost
+		slower := cost*coldStart/100 + w.hostWork/coldSlowdown*(cost-napCost)/cost
 		// Where most waits are shorter than this one, their naps would turn cold too.
 		left := min(o.remaining(), max(w.scale, o.now-w.start))
 		if saved := left/shallow*napCost - (left/sleep+1)*cost; saved <= slower*price/priceUnit && price > plainPrice/napsFrom {

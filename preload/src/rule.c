@@ -64,13 +64,15 @@
 #define NEWTON_STEPS 24
 #define LONGEST (2600 * US)
 #define LEAST_BLIND (850 * US)
-#define LONGEST_BLIND (1200 * US)
+#define LONGEST_BLIND (1100 * US)
 #define BACKSTOP (80 * MS)
 #define BLIND_SHARE 40
 #define FORETOLD_SHARE 32
 #define BLIND_AGE_SHARE 4096
 #define TOLERATED_SHARE 128
 #define MOST_SLEEP (10 * MS)
+#define MOST_WARY 3
+#define COLD_START 40
 #define MOST_OVERSHOOT (200 * US)
 #define MOST_HOST_WORK MS
 #define COLD_SLOWDOWN 8
@@ -335,7 +337,7 @@ static int64_t deep_sleep(struct rule_wait *w, const struct outlook *o, const st
     int64_t sleep = reach_of(o, most + margin, cost * PRICE_UNIT / price) - margin;
     if (sleep < DEEP_FROM) return 0;
     if (!w->cold) {
-        int64_t slower = cost / 2 + w->host_work / COLD_SLOWDOWN * (cost - nap_cost) / cost;
+        int64_t slower = cost * COLD_START / 100 + w->host_work / COLD_SLOWDOWN * (cost - nap_cost) / cost;
         int64_t left = min(remaining(o), max(w->scale, o->now - w->origins[0]));
         int64_t saved = left / SHALLOW * nap_cost - (left / sleep + 1) * cost;
         if (saved <= slower * price / PRICE_UNIT && price > PLAIN_PRICE / NAPS_FROM) return 0;
@@ -346,7 +348,8 @@ static int64_t deep_sleep(struct rule_wait *w, const struct outlook *o, const st
 
 static int64_t next_sleep(struct rule_wait *w, const struct outlook *o, struct rule_waiter *host, unsigned flags,
                           int64_t most, int64_t price) {
-    int64_t nap_cost = cost_of(host, kind_of(host, SHALLOW)), wary = bit_length(max(price / PLAIN_PRICE, 1));
+    int64_t nap_cost = cost_of(host, kind_of(host, SHALLOW));
+    int64_t wary = min(bit_length(max(price / PLAIN_PRICE, 1)), MOST_WARY);
     int64_t overshoot = min(overshoot_of(host, SHALLOW) * wary, MOST_OVERSHOOT);
     int64_t full = min(SHALLOW, most) + overshoot, reach = reach_of(o, full, nap_cost * PRICE_UNIT / price);
     if (reach == full && most >= DEEP_FROM) {
