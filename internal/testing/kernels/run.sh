@@ -24,7 +24,7 @@ for series; do
 	{
 		echo "/gpuring doctor -strict -backend $backend"
 		for suite in ring poller loop reactor; do
-			echo "/$suite.test -test.timeout=15m ${TESTFLAGS:-}"
+			echo "/$suite.test -test.failfast -test.timeout=15m ${TESTFLAGS:-}"
 		done
 		echo "/gpuring bench -device sim -method wait,ondone -scenario steady-5ms,long-50ms -duration 100ms -rounds 1"
 	} >"$root/commands"
@@ -33,7 +33,7 @@ for series; do
 	# QEMU 7.2 corrupts the flags in CMPXCHG16B, which crashes the kernel, so the guest has none.
 	# With two processors, each wake-up in the guest would wait for a busy host to run the other.
 	log=$kernels/$series.log
-	timeout 30m qemu-system-x86_64 -accel tcg -cpu Nehalem,-cx16 -smp 1 -m 2G -nodefaults -display none -no-reboot -serial stdio \
+	timeout --foreground 30m qemu-system-x86_64 -accel tcg -cpu Nehalem,-cx16 -smp 1 -m 2G -nodefaults -display none -no-reboot -serial stdio \
 		-kernel "$kernels/vmlinuz-$series" -initrd "$kernels/initrd" \
 		-append 'console=ttyS0 quiet oops=panic panic=-1 mitigations=off GOMAXPROCS=2' </dev/null | tee "$log" || true
 	grep -q '^verdict: pass' "$log" || failed+=("$series")
