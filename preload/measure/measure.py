@@ -92,6 +92,10 @@ def print_rows(name: str, ways: list[str], walls: list[list[float]], cpus: list[
 def take_turns(name: str, copies: list[Copy], turn: Callable[[Copy], str], args: argparse.Namespace) -> None:
     """Prints a row for each way. The first round warms up, and is not counted."""
     pids = [copy.pids() for copy in copies]
+    if args.cpus:
+        for task in [task for some in pids for pid in some for task in os.listdir(f"/proc/{pid}/task")]:
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(task), args.cpus)
     walls: list[list[float]] = [[] for _ in copies]
     cpus: list[list[float]] = [[] for _ in copies]
     results = set()
@@ -202,6 +206,7 @@ def main() -> None:
     parser.add_argument("--busy-model", type=Path, action="append", default=[], help="the same, and then for four")
     parser.add_argument("--copies", type=int, default=3, help="of plain and of gpuring; the flag has one")
     parser.add_argument("--seconds", type=float, default=20, help="of turns, for each program")
+    parser.add_argument("--cpus", type=int, nargs="+", help="keep every copy on these for its turns")
     parser.add_argument("--way", nargs=2, action="append", default=[], metavar=("NAME", "PREFIX"), help="one more")
     parser.add_argument("--json", type=Path, help="a file to which every turn's times are added")
     args = parser.parse_args()
