@@ -115,7 +115,8 @@ func (r *resource) usable(d *Device, what string) error {
 }
 
 // Copy queues a copy between two buffers of the same length, which must not
-// overlap. Either may be host or device memory.
+// overlap. Either may be host or device memory. If both are host memory, CUDA waits
+// inside the call for the stream's work.
 func (s *Stream) Copy(dst, src Buffer) error {
 	if err := dst.owner.usable(s.dev, "destination buffer"); err != nil {
 		return err

@@ -238,3 +238,11 @@ func TestCallsThatBlockBesideAnotherThreads(t *testing.T) {
 		}
 	}
 }
+
+func TestCUDAsCopyBetweenPinnedBuffersWaits(t *testing.T) {
+	r := newRig(t, native.CUDA)
+	busy := must(r.Function(must(r.LoadModule([]byte("any"))), kernels.Busy))
+	r.thread(t).Do(func() { require.NoError(t, r.engine.Launch(uintptr(r.s), uintptr(busy), 20e6, r.addr, 1)) })
+	require.NoError(t, r.Copy(r.s, r.addr+8, r.addr, 8))
+	require.Equal(t, kernels.Mix(1), *(*uint64)(unsafe.Pointer(&r.mem[8])))
+}

@@ -318,7 +318,11 @@ int copy(uint64_t dst, uint64_t src, size_t bytes, handle h) {
     int one_pageable = (pageable(dst) && block_at(src, bytes)) || (pageable(src) && block_at(dst, bytes));
     return one_pageable ? copy_pageable(dst, src, bytes, s) : INVALID_VALUE;
   }
-  return submit(s, (op){.kind = OP_COPY, .args = {dst, src, bytes}});
+  TRY(submit(s, (op){.kind = OP_COPY, .args = {dst, src, bytes}}));
+  // CUDA's copy between two pinned buffers waits inside the call too.
+  int waits = !HIP && bytes && !s->capture && block_at(dst, bytes) && block_at(dst, bytes)->host &&
+              block_at(src, bytes) && block_at(src, bytes)->host;
+  return waits ? wait_for(s, s->queued, 1) : OK;
 }
 
 EXPORT int NAME(cuMemsetD8Async, hipMemsetD8Async)(uint64_t dst, unsigned char value, size_t bytes, handle h) {
