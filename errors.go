@@ -14,7 +14,7 @@ type Code int
 const (
 	ErrInternal      Code = 1  // a failure that has no better code
 	ErrInvalid       Code = 2  // a bad argument
-	ErrPlan          Code = 3  // plan text that does not parse
+	ErrPlan          Code = 3  // plan text that does not parse, or an objective that is out of reach
 	ErrClosed        Code = 4  // the reactor, device or stream is closed
 	ErrCancelled     Code = 5  // the wait was cancelled; the work may still run
 	ErrTimeout       Code = 6  // the wait's deadline passed; the work may still run

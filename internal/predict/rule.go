@@ -11,14 +11,9 @@ const (
 	newtonSteps = 24 // each at least halves the distance, so these are enough
 
 	// A sleep is bounded whatever the odds, since they may be wrong.
-	longest  = 2600 * us // before an end that is foretold
-	backstop = 80 * ms   // a fault skips the bell, and must still be noticed within 100 ms
-
-	// Where none is, sleeps take one part in blindShare of a core, within bounds that
-	// keep such a wait under a millisecond late: always, or as a rule.
-	blindShare   = 40
-	leastBlind   = 850 * us
-	longestBlind = 1100 * us
+	longest      = 2600 * us // before an end that is foretold
+	longestBlind = 850 * us  // where none is: such a wait is under a millisecond late
+	backstop     = 80 * ms   // a fault skips the bell, and must still be noticed within 100 ms
 
 	// These bounds grow to one part in so many of a wait's age, up to mostSleep.
 	foretoldShare  = 32
@@ -139,7 +134,7 @@ func (w *Wait) auto(now int64, c Conditions) Step {
 
 	most := max(longest, age/foretoldShare)
 	if o.blind {
-		most = max(min(max(host.spent(deepSleep)*blindShare, leastBlind), longestBlind), age/blindAgeShare)
+		most = max(longestBlind, age/blindAgeShare)
 	}
 	most = max(min(most, mostSleep), w.goal.late/2)
 	if w.goal.cpu > 0 { // it may cost half of the speed, and no more

@@ -24,7 +24,7 @@ func TestTheCRuleDecidesTheSame(t *testing.T) {
 	twin := build(t, "twin.c")
 	var programs [][]workload.Step
 	for _, steps := range traces(t) {
-		programs = append(programs, steps[:min(len(steps), 1500)])
+		programs = append(programs, steps)
 	}
 	for _, s := range workload.Shapes {
 		programs = append(programs, first(150, s.Steps(1)))
@@ -45,10 +45,25 @@ func TestTheCRuleDecidesTheSame(t *testing.T) {
 				h.slowTimers = 70 * us
 			}
 			h.record('i', int64(h.band.Late), int64(math.Round(h.band.CPU*1e6)), 0)
+			if h.band.Late > 0 || h.slowTimers > 0 { // these look far more often
+				steps = lasting(30*ms, steps)
+			} else if i > 0 {
+				steps = lasting(400*ms, steps)
+			}
 			h.run(steps)
 		}
 		requireSame(t, twin, &calls, &answers)
 	}
+}
+
+// lasting returns the first steps, up to so much work.
+func lasting(work time.Duration, steps []workload.Step) []workload.Step {
+	for i, s := range steps {
+		if work -= s.Length; work < 0 {
+			return steps[:i]
+		}
+	}
+	return steps
 }
 
 // build compiles a program of testdata with the C rule.

@@ -63,10 +63,8 @@
 #define LEAST_NAP (5 * US)
 #define NEWTON_STEPS 24
 #define LONGEST (2600 * US)
-#define LEAST_BLIND (850 * US)
-#define LONGEST_BLIND (1100 * US)
+#define LONGEST_BLIND (850 * US)
 #define BACKSTOP (80 * MS)
-#define BLIND_SHARE 40
 #define FORETOLD_SHARE 32
 #define BLIND_AGE_SHARE 4096
 #define TOLERATED_SHARE 128
@@ -388,8 +386,7 @@ int64_t rule_pending(struct rule_wait *w, struct rule_waiter *waiter, int64_t no
     struct outlook o = outlook_at(w, now);
 
     int64_t deep_cost = spent_on(waiter, DEEP_SLEEP);
-    int64_t blind = clamp(deep_cost * BLIND_SHARE, LEAST_BLIND, LONGEST_BLIND);
-    int64_t most = o.blind ? max(blind, age / BLIND_AGE_SHARE) : max(LONGEST, age / FORETOLD_SHARE);
+    int64_t most = o.blind ? max(LONGEST_BLIND, age / BLIND_AGE_SHARE) : max(LONGEST, age / FORETOLD_SHARE);
     most = max(min(most, MOST_SLEEP), waiter->late_ns / 2);
     if (waiter->cpu_ppm > 0)
         most = min(max(most, 2 * deep_cost * MILLION / waiter->cpu_ppm), max(max(w->size, age), 4 * FIRST_NAP_LATE));
