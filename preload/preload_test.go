@@ -65,7 +65,7 @@ func compile(t *testing.T, name, arguments string) string {
 
 const (
 	librarySources = " -shared -fPIC src/*.c -ldl -lpthread"
-	caseSources    = " -std=gnu11 testdata/rig.c testdata/waits.c testdata/threads.c testdata/processes.c -ldl -lpthread"
+	caseSources    = " -std=gnu11 testdata/rig.c testdata/waits.c testdata/threads.c testdata/races.c testdata/processes.c -ldl -lpthread"
 )
 
 func library(t *testing.T) string { return compile(t, "libgpuring-preload.so", "-O2"+librarySources) }
@@ -118,6 +118,7 @@ func TestCasesInOtherSurroundings(t *testing.T) {
 	unoptimised := compile(t, "unoptimised.so", "-O0"+librarySources)
 	current := driver(t, native.CUDA)
 	old := driver(t, native.CUDA, "cuCtxRecordEvent", "cuCtxGetId")
+	slow := "SLOW_LIBRARY=" + compile(t, "slow.so", "-shared -fPIC testdata/slow.c")
 	const beside = "with_a_neighbour_both_are_called"
 	for name, c := range map[string]struct{ name, route, preload, driver, more string }{
 		"observing":               {"with_observe_nothing_changes", "address", ours, current, "GPURING_RUN_OBSERVE=1"},
@@ -129,6 +130,8 @@ func TestCasesInOtherSurroundings(t *testing.T) {
 		"waits on CUDA 11":        {"every_wait_sleeps", "dlsym", ours, old, ""},
 		"resets on CUDA 11":       {"events_go_with_their_context", "dlsym", ours, old, ""},
 		"captures on CUDA 11":     {"a_capture_that_begins_during_a_wait_is_unharmed", "dlsym", ours, old, ""},
+		"a dlopen, by dlsym":      {"with_the_loader_locked_a_first_call_returns", "dlsym", ours, current, slow},
+		"a dlopen, by address":    {"with_the_loader_locked_a_first_call_returns", "address", ours, current, slow},
 		"a neighbour before":      {beside, "link", neighbour + " " + ours, current, ""},
 		"a neighbour after":       {beside, "link", ours + " " + neighbour, current, ""},
 		"one that uses a handle":  {beside, "link", ours + " " + neighbour, current, "BY_HANDLE=1"},

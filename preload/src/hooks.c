@@ -45,10 +45,11 @@ static int enqueue(struct call *call, handle h, bool brief) {
   struct stream *s = stream_find(call->thread, h, false);
   if (s && s->capturer) return call_real(call); // nothing is queued
   report_call(call, h, clock_ns(settings.observe ? CLOCK_MONOTONIC : CLOCK_MONOTONIC_COARSE)); // enough to see a stall
-  if (s && !settings.observe) {
-    if (s->exposed) recall(call->thread, (uintptr_t)s, true);
-    hold_if_far_ahead(call, s, h);
-  }
+  recall_overtaken(call->thread, s, h);
+  if (s && !settings.observe) hold_if_far_ahead(call, s, h);
+  // The work can be in the stream long before the call returns.
+  SET(queue_order, queue_order + 1);
+  if (s) SET(s->entered, s->entered + 1);
   int status = call_real_blocking(call);
   if (status != OK) return status;
   if (s && settings.observe) hold_observe(call, s);

@@ -90,11 +90,11 @@ static void *hook_for(const struct form *form, bool per_thread, void *real) {
     if (real == (void *)ours[copy]) return real;
   }
   for (int copy = 1; copy < COPIES; copy++) {
+    struct binding *b = &bindings[form - forms][per_thread][copy];
     uintptr_t bound = 0;
-    if (atomic_compare_exchange_strong(&bindings[form - forms][per_thread][copy].real, &bound, (uintptr_t)real) ||
-        bound == (uintptr_t)real) {
-      return (void *)ours[copy];
-    }
+    // The check takes the loader's lock. At the first call, its holder could be waiting for the caller.
+    if (atomic_compare_exchange_strong(&b->real, &bound, (uintptr_t)real) && driver_serves(real)) b->verdict = SERVED;
+    if (b->real == (uintptr_t)real) return (void *)ours[copy];
   }
   return real;
 }

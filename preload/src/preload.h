@@ -220,6 +220,7 @@ struct stream {
   handle handle;
   handle context;
   struct thread *owner;        // of a per-thread stream
+  _Atomic uint64_t entered;    // calls to queue an operation that have begun
   _Atomic uint64_t queued;     // operations so far
   _Atomic uint64_t synced;     // how many of them a wait has seen done
   _Atomic uint64_t long_order; // queue_order when long work was last queued
@@ -230,7 +231,7 @@ struct stream {
   struct marks marks;
 };
 
-extern _Atomic uint64_t queue_order; // counts operations on all streams
+extern _Atomic uint64_t queue_order; // rises before and after each operation on any stream
 extern _Atomic uint64_t legacy_order; // queue_order when long work was last queued on a legacy stream
 extern _Atomic uint64_t captures_begun;
 extern atomic_int busy_streams, captures, global_captures;
@@ -361,6 +362,10 @@ void copy_ended(struct call *call, int64_t end);
 
 extern atomic_int event_waiters;
 extern atomic_int frees_in_driver; // beside these, cuEventRecord blocks
+extern atomic_int copies_on_legacy, copies_on_blocking; // that are asleep
+
+// Recalls the waits that work on a stream would get in front of. s may be NULL.
+void recall_overtaken(const struct thread *caller, const struct stream *s, handle h);
 
 int wait_stream(struct call *call, handle h);
 int wait_copy(struct call *call, handle h, size_t bytes);

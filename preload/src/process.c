@@ -94,7 +94,7 @@ static void forked(void) {
   self = NULL;
   all_threads = NULL;
   pid = 0;
-  contexts_ending = event_waiters = frees_in_driver = 0;
+  contexts_ending = event_waiters = frees_in_driver = copies_on_legacy = copies_on_blocking = 0;
   driver_after_fork();
   streams_after_fork();
   events_after_fork();

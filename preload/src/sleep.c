@@ -8,7 +8,7 @@
 //
 //   IDLE -> WATCHING -> IDLE                by the thread
 //           WATCHING -> RECALLED            by another
-//                       RECALLED -> IDLE    by the thread, just before its real call
+//                       RECALLED -> IDLE    by the thread, before a real call that may take long
 #define _GNU_SOURCE
 #include <linux/futex.h>
 #include <stdlib.h>

@@ -22,7 +22,7 @@ enum { BRIEF_STREAK = 256 };
 // Up to this size a copy takes no longer than a call does.
 enum { SMALL_COPY = 64 << 10 };
 
-atomic_int event_waiters, frees_in_driver;
+atomic_int event_waiters, frees_in_driver, copies_on_legacy, copies_on_blocking;
 
 struct wait {
   struct call *call;
@@ -77,16 +77,28 @@ static bool begin(struct wait *w, struct call *call, handle on, bool expected) {
   return w->open;
 }
 
-// With overtaken, the real call would now wait for more than it was asked to.
-static int finish(struct wait *w, bool overtaken) {
+// Makes the real call, or the one that stands in for it. If the work is done that
+// takes a moment, for which the thread stays watching: another that waited for the
+// same work may be about to destroy the handle, or to begin a capture.
+static int call_driver(struct wait *w, bool fed) {
   struct call *call = w->call;
   struct thread *t = call->thread;
-  bool stand_in = w->done && w->event.handle && overtaken;
-  int status = stand_in ? cu.event_synchronize(w->event.handle) : OK;
-  if (w->open) scope_leave(&w->scope);
-  watch_end(t);
-  if (!stand_in) status = call->form->call == CALL_COPY ? call_real_blocking(call) : call_real(call);
+  bool copy = call->form->call == CALL_COPY;
+  if (w->done) t->exposed = true; // before captures_begun is read
+  bool stand_in = !copy && w->event.handle && (w->done || recalled(t)) && (fed || captures_begun != w->captures_begun);
+  if (w->open && !stand_in) scope_leave(&w->scope);
+  if (copy || !w->done) watch_end(t);
+  int status = stand_in ? cu.event_synchronize(w->event.handle) : copy ? call_real_blocking(call) : call_real(call);
   if (w->open) scope_close(&w->scope);
+  watch_end(t);
+  return status;
+}
+
+// With fed, the real call would now wait for more than it was asked to.
+static int finish(struct wait *w, bool fed) {
+  struct call *call = w->call;
+  struct thread *t = call->thread;
+  int status = call_driver(w, fed);
   event_give(&w->event);
 
   int64_t end = now(), waited = end - call->began;
@@ -117,13 +129,23 @@ static bool context_blocks(void) {
   return cu.context_flags && cu.context_flags(&flags) == OK && (flags & SCHEDULE) == BLOCKING;
 }
 
+static bool is_blocking(handle h) {
+  enum { NON_BLOCKING = 1 };
+  unsigned flags = 0;
+  return !cu.stream_flags || cu.stream_flags(h, &flags) != OK || !(flags & NON_BLOCKING);
+}
+
+// The legacy stream and the blocking ones are ordered with each other too. A stream
+// that may have joined a capture is not asked for its flags.
+void recall_overtaken(const struct thread *caller, const struct stream *s, handle h) {
+  if (h == STREAM_LEGACY ? copies_on_blocking : copies_on_legacy && (captures || is_blocking(h))) recall(caller, 0, true);
+  else if (s && s->exposed) recall(caller, (uintptr_t)s, true);
+}
+
 // An event on a blocking stream also waits for work queued later on the legacy
 // stream, which a wait for the stream does not.
 static bool behind_legacy(const struct stream *s, handle h) {
-  enum { NON_BLOCKING = 1 };
-  unsigned flags = 0;
-  if (h == STREAM_LEGACY || legacy_order <= s->long_order) return false;
-  return !cu.stream_flags || cu.stream_flags(h, &flags) != OK || !(flags & NON_BLOCKING);
+  return h != STREAM_LEGACY && legacy_order > s->long_order && is_blocking(h);
 }
 
 static bool capturing(handle h) {
@@ -143,28 +165,30 @@ static void spend_on_stream(struct wait *w, struct stream *s, handle h, bool cop
   if (!frees_in_driver && (copy || !behind_legacy(s, h))) w->event = event_take(context);
   if (w->event.handle && cu.event_record(w->event.handle, h) != OK) event_give(&w->event);
   bool exposed = copy || !w->event.handle;
+  atomic_int *ordered = !copy ? NULL : h == STREAM_LEGACY ? &copies_on_legacy : is_blocking(h) ? &copies_on_blocking : NULL;
   if (exposed) {
     call->thread->exposed = true;
     s->exposed++;
   }
+  if (ordered) ++*ordered;
   if (!exposed || captures_begun == w->captures_begun) {
     w->done = w->event.handle ? look_until_done(call, cu.event_query, w->event.handle) : look_until_done(call, cu.stream_query, h);
   }
+  if (ordered) --*ordered;
   if (exposed) s->exposed--;
 }
 
 int wait_stream(struct call *call, handle h) {
   struct wait w;
   struct stream *s = stream_find(call->thread, h, false);
-  uint64_t queued = s ? s->queued : 0, order = queue_order;
+  uint64_t queued = s ? s->queued : 0, entered = s ? s->entered : 0, order = queue_order;
   // The legacy stream waits for every blocking one.
   bool expected = h == STREAM_LEGACY ? busy_streams > 0 : s && s->busy;
   if (begin(&w, call, h, expected) && !capturing(h) && cu.stream_query(h) == NOT_READY) {
-    if (!s && (s = stream_find(call->thread, h, true))) queued = s->queued;
+    if (!s && (s = stream_find(call->thread, h, true))) queued = s->queued, entered = s->entered;
     if (s) spend_on_stream(&w, s, h, false);
   }
-  bool fed = h == STREAM_LEGACY ? queue_order != order : s && s->queued != queued;
-  int status = finish(&w, fed || captures_begun != w.captures_begun);
+  int status = finish(&w, h == STREAM_LEGACY ? queue_order != order : s && (s->entered != entered || s->queued != queued));
   if (s && status == OK) stream_synced(s, queued);
   return status;
 }
@@ -174,7 +198,7 @@ int wait_copy(struct call *call, handle h, size_t bytes) {
   struct stream *s = stream_find(call->thread, h, false);
   uint64_t queued = s ? s->queued : 0;
   call->small_copy = bytes <= SMALL_COPY;
-  if (s && s->exposed) recall(call->thread, (uintptr_t)s, true);
+  recall_overtaken(call->thread, s, h);
   // Any stream but a non-blocking one orders the copy behind others.
   if (begin(&w, call, h, busy_streams > 0) && !capturing(h)) {
     if (!s && (s = stream_find(call->thread, h, true))) queued = s->queued;
@@ -188,28 +212,29 @@ int wait_copy(struct call *call, handle h, size_t bytes) {
 
 int wait_event(struct call *call, handle event) {
   struct wait w;
-  if (begin(&w, call, event, busy_streams > 0) && !blocks_already(call, event_is_blocking(event))) {
-    event_waiters++;
-    if (watch_begin(call->thread, event, false)) look_until_done(call, cu.event_query, event);
-    event_waiters--;
-  }
-  return finish(&w, false);
+  if (!begin(&w, call, event, busy_streams > 0) || blocks_already(call, event_is_blocking(event))) return finish(&w, false);
+  event_waiters++;
+  w.done = watch_begin(call->thread, event, false) && look_until_done(call, cu.event_query, event);
+  int status = finish(&w, false);
+  event_waiters--;
+  return status;
 }
 
 // Before CUDA 12.5 no event covers a context. The stream that was fed last is then
-// waited for, and the rest is left to the real call. Reports whether all is covered.
-static bool spend_on_context(struct wait *w, handle context) {
+// waited for, and the rest is left to the real call.
+static void spend_on_context(struct wait *w, handle context) {
   struct call *call = w->call;
-  if (!watch_begin(call->thread, context, false) || !scope_enter(&w->scope, context)) return false;
-  if (blocks_already(call, context_blocks()) || frees_in_driver) return false;
+  if (!watch_begin(call->thread, context, false) || !scope_enter(&w->scope, context)) return;
+  if (blocks_already(call, context_blocks()) || frees_in_driver) return;
   w->event = event_take(context);
-  if (!w->event.handle) return false;
-  bool whole = cu.context_record && cu.context_record(context, w->event.handle) == OK;
-  if (!whole) call->thread->exposed = true;
-  if (whole || streams_record_latest(call->thread, context, w->event.handle)) {
+  if (!w->event.handle) return;
+  if (cu.context_record && cu.context_record(context, w->event.handle) == OK) {
     w->done = look_until_done(call, cu.event_query, w->event.handle);
+    return;
   }
-  return whole;
+  call->thread->exposed = true;
+  if (streams_record_latest(call->thread, context, w->event.handle)) look_until_done(call, cu.event_query, w->event.handle);
+  event_give(&w->event); // it cannot stand in
 }
 
 int wait_context(struct call *call, handle context) {
@@ -217,8 +242,8 @@ int wait_context(struct call *call, handle context) {
   uint64_t order = queue_order;
   if (!context && cu.current(&context) != OK) context = 0;
   // Any capture in the context forbids it, whatever the modes.
-  bool whole = begin(&w, call, context, busy_streams > 0) && context && !captures && spend_on_context(&w, context);
-  int status = finish(&w, whole && (queue_order != order || captures_begun != w.captures_begun));
+  if (begin(&w, call, context, busy_streams > 0) && context && !captures) spend_on_context(&w, context);
+  int status = finish(&w, queue_order != order);
   if (status == OK) streams_synced(context, order);
   return status;
 }
