@@ -99,6 +99,8 @@ func (o *options) checkFlag(name, value string) error {
 	switch {
 	case o.printEnv && (takesText || name == "observe" && o.observe || strings.HasPrefix(name, "stall-")):
 		return errs.New(gpuring.ErrInvalid, "-%s needs the launcher, so it cannot go with -print-env", name)
+	case o.json == "-" && o.trace == "-":
+		return errs.New(gpuring.ErrInvalid, "-json and -trace both name standard output: give one of them a file")
 	case takesText && (strings.TrimSpace(value) == "" || len(value) > 1 && value[0] == '-'):
 		return errs.New(gpuring.ErrInvalid, "-%s needs a value, and %q is none (see gpuring run -h)", name, value)
 	}

@@ -49,6 +49,7 @@ func TestBadFlagsNameTheCause(t *testing.T) {
 		"-json":                   "needs an argument",
 		"-json -- prog":           "-json needs a value",
 		"-trace -quiet prog":      "-trace needs a value",
+		"-json - -trace - prog":   "both name standard output",
 		"-metrics= prog":          "-metrics needs a value",
 		"-metrics 70000 prog":     "no address",
 		"-metrics localhost prog": "no address",

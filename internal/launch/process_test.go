@@ -107,6 +107,17 @@ func TestEachSignalArrivesOnce(t *testing.T) {
 	j.end()
 }
 
+func TestSignalThatWasBlockedAtTheStartIsPassedOn(t *testing.T) {
+	j := startJob(t, exec.Command("env", "--block-signal", self, "run", "--", "env", "--default-signal", puppet))
+	j.do("catch 41")
+	for _, signal := range []syscall.Signal{unix.SIGUSR1, unix.SIGWINCH, unix.SIGTERM, realTime} {
+		j.do(fmt.Sprint("catch ", int(signal)))
+		kill(t, j.launcher, signal)
+		j.requireSignal(signal)
+	}
+	j.end()
+}
+
 func TestIgnoredSignalEndsNeither(t *testing.T) {
 	j := startJob(t, exec.Command("sh", "-c", `trap '' HUP TERM; exec "$@"`, "sh", self, "run", "--", puppet))
 	j.do("catch 41")

@@ -119,9 +119,9 @@ _Noreturn static void become_witness(int fd, size_t arguments_size, int last_fd)
 int process_start(const struct process_request *s, int *program, int *witness) {
 	int gate[2];
 	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, gate) < 0) return errno;
-	sigset_t all, mask;
+	sigset_t all;
 	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &mask);
+	pthread_sigmask(SIG_SETMASK, &all, NULL);
 
 	*witness = -1;
 	if ((*program = fork()) == 0) {
@@ -143,7 +143,7 @@ int process_start(const struct process_request *s, int *program, int *witness) {
 		if (send(gate[0], "", 1, MSG_NOSIGNAL) == 1 && read(gate[0], &cause, sizeof cause) != sizeof cause) cause = 0;
 	}
 	close(gate[0]);
-	pthread_sigmask(SIG_SETMASK, &mask, NULL);
+	pthread_sigmask(SIG_UNBLOCK, &all, NULL); // one that was blocked from the start is to be passed on too
 
 	for (int i = 0; cause && i < 2; i++) {
 		int child = i ? *witness : *program;

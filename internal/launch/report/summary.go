@@ -22,10 +22,14 @@ func Summary(s watch.State, observed bool, obstacle string) (lines []string) {
 	say := func(format string, args ...any) { lines = append(lines, fmt.Sprintf(format, args...)) }
 	const elsewhere = "a process that was started with LD_PRELOAD or GPURING_RUN_MEMORY cleared, as another user, in a container or by a server"
 	switch {
-	case s.Waits > 0 || s.Holds > 0 || s.Slept > 0:
+	case s.Waits > 0 || s.Holds > 0:
 		lines = savings(s, observed)
-	case s.Seen&shared.SeenHook != 0:
-		say("the program made %s and finished no wait for the GPU, so there is nothing to save", count(s.Launches, "launch", "launches"))
+	case s.Slept > 0:
+		say("the program finished no wait for the GPU, and slept %s in those that its end cut short", seconds(s.Slept))
+	case s.Stalls > 0:
+		say("the program finished no wait for the GPU")
+	case s.Seen&shared.SeenHook != 0: // with no count of launches, which a killed program leaves short
+		say("the program used the GPU but finished no wait for it, so there is nothing to save")
 	case s.Garbled:
 		say("no waits were counted")
 	case s.Seen&shared.SeenDriver != 0:

@@ -46,7 +46,9 @@ func TestSummarySaysWhyLittleWasSaved(t *testing.T) {
 		{watch.State{Seen: loaded}, false, "never loaded CUDA's driver"},
 		{watch.State{Seen: loaded | shared.SeenDriver}, false, "gave the GPU no work"},
 		{watch.State{Seen: loaded | shared.SeenHIP}, false, "HIP, whose waits are left alone"},
-		{watch.State{Seen: loaded | shared.SeenHook, Totals: shared.Totals{Launches: 1}}, false, "made 1 launch and finished no wait"},
+		{watch.State{Seen: loaded | shared.SeenHook, Totals: shared.Totals{Launches: 1}}, false, "finished no wait for it, so there is nothing to save"},
+		{watch.State{Seen: loaded | shared.SeenHook, Stalls: 1}, true, "finished no wait for the GPU\n1 stall"},
+		{watch.State{Seen: loaded | shared.SeenHook, Totals: shared.Totals{Slept: time.Second}}, false, "slept 1.00 s in those that its end cut short"},
 	} {
 		require.Contains(t, strings.Join(Summary(c.state, c.observed, ""), "\n"), c.want)
 	}
