@@ -187,7 +187,7 @@ func (s *Stream) begin(done <-chan struct{}) (slot int, now int64, err error) {
 		return 0, 0, err
 	}
 	now = s.dev.loop.Now()
-	slot, err = s.dev.enter(done, now)
+	slot, err = s.dev.enterBy(s.kind == adoptedEvent, done, now) // its record is a query
 	if err != nil {
 		s.submit <- struct{}{}
 	}

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from conftest import HOUR, Wrapper, until
@@ -100,6 +101,17 @@ def test_the_event_loop_goes_on(engine, held_up):
         assert not engine.running(busy.cuda_stream)
 
     asyncio.run(main())
+
+
+def test_an_event_is_awaited_however_many_records_are_held_up(engine, held_up):
+    stream, *others = streams = [engine.stream() for _ in range(20)]
+    for each in streams:
+        each.work(HOUR)
+    event = Wrapper(cuda_event=engine.event(stream.cuda_stream))
+    with ThreadPoolExecutor(1) as pool, held_up:
+        for other in others:
+            times_out(other, timeout=0)
+        pool.submit(times_out, event).result(timeout=10)
 
 
 def test_poison_ends_a_wait_whose_record_is_under_way(engine, held_up):
