@@ -89,11 +89,11 @@ func count(v Vendor, named string) (int, error) {
 }
 
 func current(v Vendor, named string) int {
-	lib, n, err := start(v, named)
-	if err != nil {
+	lib, err := load(v, named)
+	if err != nil || lib.devices() < 2 {
 		return 0
 	}
-	return max(int(C.gn_current(lib.api, C.int(n)).value)-1, 0)
+	return max(int(C.gn_current(lib.api, lib.devices()).value)-1, 0)
 }
 
 func loadedByProgram(v Vendor, named string) bool {

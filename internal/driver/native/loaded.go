@@ -27,7 +27,13 @@ var (
 	libraries   = map[libraryKey]*library{}
 	examined    = map[string]bool{} // the paths that theirLibraries has looked at
 	lastScan    atomic.Pointer[scan]
+	byPath      sync.Map // what loadPath has returned, so that it asks the loader once
 )
+
+type pathKey struct {
+	vendor Vendor
+	path   string
+}
 
 type scan struct {
 	loads  C.ulonglong
@@ -52,6 +58,9 @@ func isLoaded(path string) bool {
 }
 
 func loadPath(v Vendor, path string) (lib *library, why string) {
+	if known, ok := byPath.Load(pathKey{v, path}); ok {
+		return known.(*library), ""
+	}
 	cpath := C.CString(path)
 	defer C.free(unsafe.Pointer(cpath))
 	message := make([]C.char, len(path)+1024)
@@ -62,7 +71,9 @@ func loadPath(v Vendor, path string) (lib *library, why string) {
 	if handle == nil {
 		return nil, C.GoString(&message[0])
 	}
-	return bind(v, handle, path, theirs), ""
+	lib = bind(v, handle, path, theirs)
+	byPath.Store(pathKey{v, path}, lib)
+	return lib, ""
 }
 
 func loadedPaths() []string {
