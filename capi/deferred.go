@@ -4,6 +4,7 @@ package main
 
 import (
 	"context"
+	"maps"
 	"sync"
 
 	"github.com/gpuring/gpuring/internal/errs"
@@ -15,7 +16,7 @@ import (
 type deferred struct {
 	hints    hints
 	loop     *loop.Loop
-	sequence uint64 // 0 until C is given it; under handovers.mu
+	sequence uint64 // 0 until C is given it; under deferredMarks.mu
 
 	mu       sync.Mutex
 	resolved chan struct{} // closed once op and err are set
@@ -60,6 +61,47 @@ func (d *deferred) forward(w *loop.Waiter) {
 	if err != nil {
 		d.loop.Deliver(w, err)
 	}
+}
+
+// firstDeferred is the sequence number of a stream's first deferred mark, far from any
+// real one. The Python package tells the two kinds apart by it.
+const firstDeferred = 1 << 62
+
+// deferredMarks are those that a stream has given to C, which may ask about one at any
+// time. Those that ended well are all alike, so one real mark stands for them.
+type deferredMarks struct {
+	mu        sync.Mutex
+	given     uint64
+	kept      map[uint64]*deferred // by sequence number
+	succeeded loop.Op
+}
+
+func (m *deferredMarks) number(d *deferred) uint64 {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if d.sequence != 0 {
+		return d.sequence
+	}
+	maps.DeleteFunc(m.kept, func(_ uint64, old *deferred) bool {
+		done, err := awaited{deferred: old}.poll()
+		if done = done && err == nil; done {
+			m.succeeded = old.op
+		}
+		return done
+	})
+	if m.kept == nil {
+		m.kept = map[uint64]*deferred{}
+	}
+	d.sequence = firstDeferred + m.given
+	m.kept[d.sequence] = d
+	m.given++
+	return d.sequence
+}
+
+func (m *deferredMarks) find(seq uint64) (_ awaited, ok bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return awaited{op: m.succeeded, deferred: m.kept[seq]}, seq-firstDeferred < m.given
 }
 
 // awaited is a mark of either kind.

@@ -243,7 +243,7 @@ int gpuring_adopt(gpuring_device device, void *native, gpuring_stream *stream);
 
 /* Serves a cudaEvent_t, CUevent or hipEvent_t, in place of cudaEventSynchronize.
  * The result is marked and closed as a stream is, and its marks end when the event
- * is done: at once if it was never recorded, and with the later record if it is
+ * is done: at once if it was never recorded, and with either record if it is
  * recorded again meanwhile. The event must live until they have ended or the handle
  * is closed, and is not queried between such times. Since 1.1. */
 int gpuring_adopt_event(gpuring_device device, void *event, gpuring_stream *stream);

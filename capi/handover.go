@@ -25,17 +25,12 @@ const (
 	leastPatience = 100 * time.Microsecond
 )
 
-// firstDeferred is the sequence number of a stream's first deferred mark, far from any
-// real one. The Python package tells the two kinds apart by it.
-const firstDeferred = 1 << 62
-
 // handovers is a stream's state for all that.
 type handovers struct {
-	mu       sync.Mutex
-	spare    []*handover
-	overdue  int         // records that their callers have left behind
-	next     *deferred   // is recorded after those, for all who came meanwhile
-	numbered []*deferred // those that C has been given, from firstDeferred on
+	mu      sync.Mutex
+	spare   []*handover
+	overdue int       // records that their callers have left behind
+	next    *deferred // is recorded after those, for all who came meanwhile
 }
 
 // handover is one caller's record on its way. It is reused unless it was overdue.

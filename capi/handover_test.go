@@ -68,3 +68,30 @@ func TestMarksSurviveRecordsThatAreHeldUp(t *testing.T) {
 		}, time.Minute, time.Millisecond)
 	}
 }
+
+func TestDeferredMarksThatEndedWellAreNotKept(t *testing.T) {
+	s := openStream(t)
+	done, err := s.recordNow(hints{})
+	require.NoError(t, err)
+	require.NoError(t, done.Wait(t.Context()))
+	give := func() (*deferred, uint64) {
+		d := s.newDeferred(hints{})
+		return d, s.number(awaited{deferred: d})
+	}
+	_, pending := give()
+	d, failed := give()
+	d.resolve(done, gpuring.ErrCapturing)
+	var succeeded []uint64
+	for range 100 {
+		d, seq := give()
+		d.resolve(done, nil)
+		succeeded = append(succeeded, seq)
+	}
+	require.Len(t, s.deferred.kept, 3)
+	require.ErrorIs(t, s.wait(pending, 0), gpuring.ErrTimeout)
+	require.ErrorIs(t, s.wait(failed, -1), gpuring.ErrCapturing)
+	for _, seq := range succeeded {
+		require.NoError(t, s.wait(seq, -1))
+	}
+	require.ErrorIs(t, s.wait(succeeded[99]+1, -1), gpuring.ErrBadHandle)
+}

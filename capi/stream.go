@@ -26,6 +26,7 @@ type stream struct {
 	owner     *device
 	callers   callers
 	handovers handovers
+	deferred  deferredMarks
 	expect    atomic.Int64 // the next mark's length, or 0
 
 	// The range of the sequence numbers that C has been given, which wrap. A mark
@@ -74,10 +75,14 @@ func (h hints) options() []gpu.MarkOption {
 	return options
 }
 
-// idle returns a mark that needs no record, if s has no work.
+// idle returns a mark that has ended, if s has no work. Its last mark may be pending all
+// the same, on a stream that was destroyed and whose handle the driver has reused.
 func (s *stream) idle(h hints) (op loop.Op, idle bool, err error) {
 	m, idle, err := core.Idle(s.Stream, h.options())
-	return loop.Op(m.Op()), idle, err
+	if op = loop.Op(m.Op()); idle {
+		idle, _ = awaited{op: op}.poll()
+	}
+	return op, idle, err
 }
 
 // recordNow records on this thread, which need not be the caller's.
@@ -118,14 +123,8 @@ func (s *stream) mark(how marking, h hints, out *mark) (a awaited, err error) {
 
 // number returns the sequence number by which C knows a mark.
 func (s *stream) number(a awaited) uint64 {
-	if d, state := a.deferred, &s.handovers; d != nil {
-		state.mu.Lock()
-		defer state.mu.Unlock()
-		if d.sequence == 0 {
-			d.sequence = firstDeferred + uint64(len(state.numbered))
-			state.numbered = append(state.numbered, d)
-		}
-		return d.sequence
+	if a.deferred != nil {
+		return s.deferred.number(a.deferred)
 	}
 	source, seq := a.op.Source()
 	s.mu.Lock()
@@ -149,11 +148,8 @@ func (s *stream) find(seq uint64) (awaited, error) {
 	if source != nil && given {
 		return awaited{op: loop.NewOp(source, seq)}, nil
 	}
-	state := &s.handovers
-	state.mu.Lock()
-	defer state.mu.Unlock()
-	if i := seq - firstDeferred; i < uint64(len(state.numbered)) {
-		return awaited{deferred: state.numbered[i]}, nil
+	if a, ok := s.deferred.find(seq); ok {
+		return a, nil
 	}
 	return awaited{}, errs.New(gpuring.ErrBadHandle, "%v has given no mark %#x", s, seq)
 }

@@ -21,7 +21,7 @@ class Mark(Structure):
     _fields_ = (("stream", c_uint64), ("sequence", c_uint64))
 
     def is_deferred(self) -> bool:
-        """Whether the call that gave it left its record under way. capi/handover.go numbers such marks."""
+        """Whether the call that gave it left its record under way. capi/deferred.go numbers such marks."""
         return bool(self.sequence >> 62 == 1)
 
 

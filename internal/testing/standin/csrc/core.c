@@ -274,6 +274,15 @@ EXPORT int standin_fail_next(const char *symbol, int status) {
   return OK;
 }
 
+// Gives a destroyed stream's handle to a live one too, as a driver that reuses its memory does.
+EXPORT int standin_reuse(handle destroyed, handle live) {
+  LOCK();
+  object *old = lookup(destroyed, STREAM), *successor = lookup(live, STREAM);
+  if (!old || old->live || !successor) return INVALID_HANDLE;
+  objects[destroyed - first_handle()] = successor;
+  return OK;
+}
+
 EXPORT int standin_drop_signals(int words, int callbacks) {
   LOCK();
   drop_words = words;

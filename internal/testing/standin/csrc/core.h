@@ -60,7 +60,7 @@ typedef struct stream stream;
 // The first five are in the order that standin_live reports them.
 typedef enum { STREAM, EVENT, BLOCK, GRAPH, MODULE, EXEC, FUNCTION, CONTEXT } kind;
 
-// Objects are never freed and handles never reused, so every stale use is seen.
+// Objects are never freed nor handles reused, but by standin_reuse, so every stale use is seen.
 typedef struct {
   kind kind;
   int live;
