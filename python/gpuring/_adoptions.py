@@ -4,6 +4,7 @@ import ctypes
 import threading
 
 from . import _lib
+from ._errors import ForeignStreamError
 from ._lib import Mark, check, integer
 
 # Past this many adoptions on a device, the idle ones are closed.
@@ -75,6 +76,15 @@ class Pool:
             return self._idle[key].pop()
         except LookupError:
             return self._adopt(key)
+
+    def accepts(self, raw: int) -> bool:
+        """Whether a stream is of this device."""
+        try:
+            adoption = self.borrow(raw)
+        except ForeignStreamError:
+            return False
+        adoption.idle.append(adoption)
+        return True
 
     def _adopt(self, key: Key) -> Adoption:
         if len(self._all) >= self._tidy_at and self._tidying.acquire(blocking=False):

@@ -21,7 +21,7 @@ class Device:
         options.ordinal, options.driver = ordinal, text(driver, "driver")
         handle = ctypes.c_uint64()
         check(self.lib.gpuring_open(options, handle))
-        self.handle = handle.value
+        self.handle, self.ordinal = handle.value, ordinal
         self.adoptions = Pool(self.lib, self.handle, "flag" in _word((options.plan or b"").decode()))
         self._points: dict[str, int] = {}
 

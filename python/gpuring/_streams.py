@@ -43,6 +43,8 @@ def _torch_in_use() -> Any:
 
 def named(device: object, vendor: str | None = None) -> Device:
     """Returns the device that an argument names. None is the calling thread's, which a default stream belongs to."""
+    if device is None and "torch" not in sys.modules and "cupy" not in sys.modules:
+        return _devices.get(_devices.current(vendor), vendor)
     ordinal, kind = _devices.parse(device)
     if kind == "sim":
         return _devices.get(ordinal or 0, kind)
@@ -66,7 +68,16 @@ def _owner(source: object, device: object, ordinal: object, vendor: str | None) 
 
 
 def _stream(raw: int) -> Key:
-    return (THREAD, threading.get_ident()) if raw == PER_THREAD_HANDLE else raw
+    """Python's own ids of threads are soon used again, and each dead thread's adoption would be tried in turn."""
+    return (THREAD, threading.get_native_id()) if raw == PER_THREAD_HANDLE else raw
+
+
+def _bare_stream(raw: int, device: object) -> tuple[Device, Key]:
+    """With nothing to go by but the driver, a created stream is of the thread's device, or else of device 0."""
+    owner = named(device)
+    if owner.ordinal and device is None and raw > PER_THREAD_HANDLE and not (_torch_in_use() or _cupy_runtime()):
+        return owner if owner.adoptions.accepts(raw) else named(0), raw
+    return owner, _stream(raw)
 
 
 def _event(raw: int) -> Key | None:
@@ -93,11 +104,13 @@ def locate(source: Any, device: object) -> tuple[Device, Key | None]:
     if raw is not None:
         return _owner(source, device, _torch_ordinal(source), _torch_vendor()), _event(raw)
     if isinstance(source, int) and not isinstance(source, bool):
-        return named(device), _stream(source)
+        return _bare_stream(source, device)
     if isinstance(source, sim.Stream):
         if device is not None and named(device) is not source._device:
             raise ForeignStreamError(f"{source!r} is not on the device {device!r}")
         return source._device, source.handle
+    if hasattr(source, "__cuda_stream__") and not _knows_its_device(source):
+        return _bare_stream(_by_protocol(source), device)
     if hasattr(source, "ptr") and not hasattr(source, "mem"):  # CuPy, but not its pointers to memory
         return _locate_cupy(source, device)
     if source is WHOLE_DEVICE:
@@ -105,6 +118,18 @@ def locate(source: Any, device: object) -> tuple[Device, Key | None]:
     if any(hasattr(source, name) for name in ("native_handle", "stream_id", "event_id")):
         return _locate_accelerator(source, device)
     return _locate_other(source, device)
+
+
+def _knows_its_device(stream: object) -> bool:
+    return (hasattr(stream, "ptr") and hasattr(stream, "device_id")) or hasattr(stream, "device_type")
+
+
+def _by_protocol(source: Any) -> int:
+    protocol = source.__cuda_stream__
+    version, raw = protocol() if callable(protocol) else protocol  # at first it was an attribute
+    if version != 0:
+        raise InvalidError(f"{source!r} has version {version} of __cuda_stream__, and only 0 is known")
+    return int(raw)
 
 
 def _is_event(source: object) -> bool:
@@ -139,15 +164,9 @@ def _locate_accelerator(source: Any, device: object) -> tuple[Device, Key | None
 
 
 def _locate_other(source: Any, device: object) -> tuple[Device, Key | None]:
-    """Numba's, PyCUDA's and cuda.core's objects, and the handles of ctypes and NVIDIA's bindings."""
+    """Numba's and PyCUDA's objects, cuda.core's events, and the handles of ctypes and NVIDIA's bindings."""
     if isinstance(source, ctypes.c_void_p):
-        return named(device), _stream(_address(source))
-    if hasattr(source, "__cuda_stream__"):
-        protocol = source.__cuda_stream__
-        version, raw = protocol() if callable(protocol) else protocol  # at first it was an attribute
-        if version != 0:
-            raise InvalidError(f"{source!r} has version {version} of __cuda_stream__, and only 0 is known")
-        return named(device), _stream(raw)
+        return _bare_stream(_address(source), device)
     handle = source if hasattr(source, "getPtr") else getattr(source, "handle", None)
     if handle is not None and _is_event(source):
         return named(device, "cuda"), _event(_address(handle))

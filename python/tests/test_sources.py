@@ -40,6 +40,8 @@ STREAMS = {
     "no device_index": lambda raw: SimpleNamespace(cuda_stream=raw),
     "torch.Stream": lambda raw: SimpleNamespace(native_handle=raw, stream_id=7, device_index=0, device=torch_device()),
     "Numba": lambda raw: instance("Stream", handle=ctypes.c_void_p(raw)),
+    "the protocol and a ptr": lambda raw: SimpleNamespace(__cuda_stream__=lambda: (0, raw), ptr=raw),
+    "the protocol and an id": lambda raw: SimpleNamespace(__cuda_stream__=lambda: (0, raw), stream_id=7),
     "PyCUDA": lambda raw: instance("Stream", handle=raw),
     "cuda.bindings": lambda raw: instance("cudaStream_t", getPtr=None, __int__=lambda _: raw),
 }
@@ -59,6 +61,40 @@ def test_streams(engine, kind):
     stream.work(0.02)
     gpuring.synchronize(STREAMS[kind](stream.cuda_stream))
     assert not engine.running(stream.cuda_stream)
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_reused_handle_does_not_wait_for_the_destroyed_stream(engine, wait, busy):
+    old, new = engine.stream(), engine.stream()
+    old.work(HOUR)
+    with pytest.raises(gpuring.WaitTimeoutError):
+        gpuring.synchronize(old, timeout=0)
+    engine.call("cuStreamDestroy_v2", ctypes.c_void_p(old.cuda_stream))
+    engine.call("standin_reuse", ctypes.c_void_p(old.cuda_stream), ctypes.c_void_p(new.cuda_stream))
+    if busy:
+        new.work(0.02)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            pool.submit(wait, old).result(timeout=10)
+        finally:
+            gpuring.close()
+    assert not engine.running(new.cuda_stream)
+
+
+@pytest.mark.parametrize("wrap", [int, ctypes.c_void_p, lambda raw: SimpleNamespace(__cuda_stream__=lambda: (0, raw))])
+def test_a_bare_stream_of_device_0_is_served_while_another_is_current(engine, wait, wrap):
+    stream = engine.stream()
+    stream.work(0.02)
+    Engine(1)
+    wait(wrap(stream.cuda_stream))
+    assert not engine.running(stream.cuda_stream)
+
+
+def test_finding_the_current_device_does_not_start_the_driver_again(engine):
+    gpuring.synchronize(0)
+    before = engine.cuda.standin_calls(b"cuInit")
+    gpuring.synchronize(0)
+    assert engine.cuda.standin_calls(b"cuInit") == before
 
 
 def test_a_torch_stream_from_before_native_handle(engine, monkeypatch):
@@ -175,9 +211,22 @@ def test_each_thread_has_its_own_per_thread_stream(engine, wait):
             wait(SimpleNamespace(ptr=2, device_id=-1))
             assert not engine.running(2)
 
-    for _ in range(2):  # the second round's threads may get the first's ids
+    for _ in range(2):
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(steps, range(4)))
+
+
+def test_a_new_thread_does_not_try_the_streams_of_those_that_ended(engine):
+    def first_wait():
+        before = engine.cuda.standin_calls(b"cuCtxGetCurrent")
+        gpuring.synchronize(2)
+        return engine.cuda.standin_calls(b"cuCtxGetCurrent") - before
+
+    calls = []
+    for _ in range(30):
+        with ThreadPoolExecutor(1) as pool:
+            calls.append(pool.submit(first_wait).result())
+    assert sorted(calls)[15] <= calls[1]
 
 
 HIP_PROGRAM = """
