@@ -93,12 +93,7 @@ func (m *marks) Loop() *loop.Loop { return m.dev.loop }
 
 func (m *marks) Poll(seq uint64) (bool, error) { return (*Stream)(m).poll(seq) }
 
-func (m *marks) Glance(seq uint64) (bool, error) {
-	if l := m.dev.loop; l.Naive() || l.OnLoop() { // no wait can follow
-		return m.Poll(seq)
-	}
-	return (*Stream)(m).glance(seq, waitDoubt)
-}
+func (m *marks) Glance(seq uint64) (bool, error) { return (*Stream)(m).glance(seq, waitDoubt) }
 
 func (m *marks) Known(seq uint64) (bool, error) { return (*Stream)(m).result(seq) }
 

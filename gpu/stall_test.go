@@ -234,6 +234,23 @@ func TestWaitsEndBesideOneQueryThatHangs(t *testing.T) {
 	})(t, rig.Sim)
 }
 
+func TestASelectKeepsOutOfADriverWhoseQueryHangs(t *testing.T) {
+	inWays(stuckWays[:1], gpu.Options{}, func(t *testing.T, c *scene) {
+		s, open := c.gated()
+		m, r := c.Mark(s), c.Reactor
+		_, resume := c.Hang(rig.Query)
+		go func() { _, _ = m.Poll() }()
+		rig.Eventually(t, "the query seemed stuck", func() bool { return gpu.SeemsStuck(c.Device) })
+		onLoop, ctx := make(chan error, 1), briefly(t)
+		require.NoError(t, r.Post(func() { _ = r.Select(m.Op(), r.After(time.Millisecond)).OnDone(func(err error) { onLoop <- err }) }))
+		requireCode(t, gpuring.ErrTimeout, rig.Receive(t, inBackground(func() error { return r.Select(m.Op()).Wait(ctx) })))
+		require.NoError(t, rig.Receive(t, onLoop))
+		resume()
+		open()
+		require.NoError(t, m.Wait(rig.Context(t)))
+	})(t, rig.Sim)
+}
+
 func TestCloseReturnsWhileTheDriverIsStuck(t *testing.T) {
 	rig.EachInjectable(t, inWays(stuckWays, gpu.Options{StuckAfter: soon}, func(t *testing.T, c *scene) {
 		s, _ := c.gated()

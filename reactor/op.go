@@ -72,8 +72,8 @@ func (r *Reactor) Select(ops ...Op) Op {
 }
 
 // Index returns the place, among the arguments of [Reactor.Select], of the op that
-// ended o. It is -1 until o is seen to end, if o failed by itself, and for an Op
-// that is no Select.
+// ended o. It is -1 until o is seen to end, if o failed by itself or the reactor
+// closed, and for an Op that is no Select.
 func (o Op) Index() int { return loop.Op(o).Index() }
 
 // Done returns the Op that ends with ctx, as a case for [Reactor.Select]. Its result

@@ -128,6 +128,43 @@ func TestPollingASelectAsksTheDevice(t *testing.T) {
 	requireEnded(t, next, nil)
 }
 
+func TestACaseThatIsAlwaysReadyDoesNotStarveAnEarlierMark(t *testing.T) {
+	s := newSubject(t, reactor.Options{Backend: "virtual"})
+	dev, err := sim.Open(s.Reactor, 0)
+	require.NoError(t, err)
+	stream, err := dev.NewStream()
+	require.NoError(t, err)
+	for _, wrap := range []func(...reactor.Op) reactor.Op{func(ops ...reactor.Op) reactor.Op { return ops[0] }, s.Select} {
+		require.NoError(t, sim.Work(stream, time.Millisecond))
+		step, err := stream.Mark()
+		require.NoError(t, err)
+		for _, want := range []int{1, 0} {
+			next := s.Select(wrap(step.Op()), s.After(0))
+			require.NoError(t, s.next(next.Chan()))
+			require.Equal(t, want, next.Index())
+			require.NoError(t, s.Advance(2*time.Millisecond))
+		}
+	}
+}
+
+func TestAWaitThatGaveUpFindsNoWinner(t *testing.T) {
+	overLoops(t, reactor.Options{}, func(t *testing.T, s *subject) {
+		w, in := s.word(), newInbox()
+		next := s.Select(w.Reach(1), s.After(time.Hour))
+		ctx, cancel := context.WithCancel(t.Context())
+		require.NoError(t, next.OnDoneContext(ctx, in.put))
+		release := s.jam()
+		w.Store(1) // its result is on the way when the wait gives up
+		cancel()
+		require.Eventually(t, func() bool { return s.Stats().Timers == 0 }, giveUpAfter, time.Millisecond)
+		release()
+		s.wantCode(gpuring.ErrCancelled, s.next(in))
+		require.Equal(t, -1, next.Index())
+		require.NoError(t, s.next(next.Chan()))
+		require.Zero(t, next.Index())
+	})
+}
+
 func TestSelectRefusals(t *testing.T) {
 	s := newSubject(t, reactor.Options{Backend: "virtual", MaxTimers: 1})
 	other := newSubject(t, reactor.Options{Backend: "naive"})
@@ -153,7 +190,8 @@ func TestCloseEndsASelectThoughTheLoopIsStuck(t *testing.T) {
 	overLoops(t, reactor.Options{}, func(t *testing.T, s *subject) {
 		never := s.Done(context.Background())
 		idle := s.Select(never)
-		waits := []<-chan error{never.Chan(), s.Select(s.word().Reach(1), never).Chan()}
+		awaited := s.Select(s.word().Reach(1), never, s.After(time.Hour))
+		waits := []<-chan error{never.Chan(), awaited.Chan()}
 		release := s.jam()
 		defer release()
 		expired, cancel := context.WithCancel(t.Context())
@@ -163,6 +201,7 @@ func TestCloseEndsASelectThoughTheLoopIsStuck(t *testing.T) {
 			s.wantCode(gpuring.ErrClosed, resultOf(t, c))
 		}
 		requireEnded(t, idle, gpuring.ErrClosed)
+		require.Equal(t, []int{-1, -1}, []int{idle.Index(), awaited.Index()})
 	})
 }
 

@@ -82,7 +82,7 @@ func (o Op) Wait(ctx context.Context) error {
 	if b, ok := src.(Blocker); ok {
 		return b.Wait(ctx, id)
 	}
-	if done, err := src.Poll(id); done {
+	if done, err := o.glance(); done {
 		return err
 	}
 	l := src.Loop()
@@ -176,10 +176,11 @@ func (o Op) Chan() <-chan error {
 	return w.Ch
 }
 
-// glance is Poll before a wait.
+// glance is Poll before a blocking wait. On the loop, or with none, no such wait
+// can follow, so there it is Poll.
 func (o Op) glance() (done bool, err error) {
 	src, id := o.Source()
-	if g, ok := src.(Glancer); ok {
+	if g, ok := src.(Glancer); ok && !src.Loop().Naive() && !src.Loop().OnLoop() {
 		return g.Glance(id)
 	}
 	return src.Poll(id)

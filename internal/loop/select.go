@@ -208,16 +208,34 @@ func (s *selection) checkBefore(n int) {
 }
 
 func (s *selection) win(i int, result error) {
-	if !s.ended {
-		s.winner = i
-		s.finish(result)
+	if s.ended {
+		return
 	}
+	// A loop that closes ends every case, and none of them has won.
+	if gpuring.CodeOf(result) != gpuring.ErrClosed || s.loop.Refusal() == nil {
+		s.winner = i
+	}
+	s.finish(result)
+}
+
+// Subscribe asks the cases first. A mark is seen to end only if somebody looks, so
+// a later case that is always ready would otherwise starve it.
+func (s *selection) Subscribe(id uint64, w *Waiter) error {
+	_, _ = s.Glance(id)
+	return s.derived.Subscribe(id, w)
 }
 
 // Poll asks the cases under no lock, since a driver may not return.
 func (s *selection) Poll(uint64) (bool, error) { return s.ask(Op.poll) }
 
-func (s *selection) Glance(uint64) (bool, error) { return s.ask(Op.glance) }
+func (s *selection) Glance(uint64) (bool, error) {
+	return s.ask(func(o Op) (bool, error) {
+		if g, ok := o.src.(Glancer); ok {
+			return g.Glance(o.id)
+		}
+		return o.poll()
+	})
+}
 
 func (o Op) poll() (bool, error) { return o.src.Poll(o.id) }
 
@@ -253,12 +271,17 @@ func (s *selection) follow() error {
 			c.waiter.Fn = func(result error) {
 				s.mu.Lock()
 				defer s.mu.Unlock()
-				c.subscribed = false
-				s.checkBefore(i)
-				s.win(i, result)
+				if c.subscribed = false; s.waits > 0 { // a wait that gave up finds no winner
+					s.checkBefore(i)
+					s.win(i, result)
+				}
 			}
 		}
-		if err := c.op.src.Subscribe(c.op.id, &c.waiter); err != nil {
+		src := c.op.src
+		if inner, ok := src.(*selection); ok { // it has been asked, and must not be under mu
+			src = &inner.derived
+		}
+		if err := src.Subscribe(c.op.id, &c.waiter); err != nil {
 			return err
 		}
 		c.subscribed = true
