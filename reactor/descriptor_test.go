@@ -3,6 +3,7 @@ package reactor_test
 import (
 	"bytes"
 	"io"
+	"net"
 	"os"
 	"sync"
 	"testing"
@@ -145,6 +146,37 @@ func TestClosedNumbersAreReused(t *testing.T) {
 		}
 		all.Wait()
 	})
+}
+
+func TestALingeringCloseHoldsUpNothing(t *testing.T) {
+	var limit unix.Rlimit
+	require.NoError(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
+	for _, numbers := range []uint64{limit.Cur, 3} { // with none to spare, too
+		overThreads(t, reactor.Options{}, func(t *testing.T, s *subject) {
+			listener, err := net.Listen("tcp4", "127.0.0.1:0")
+			require.NoError(t, err)
+			defer func() { _ = listener.Close() }()
+			ours, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+			require.NoError(t, err)
+			require.NoError(t, unix.Connect(ours, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}, Port: listener.Addr().(*net.TCPAddr).Port}))
+			require.NoError(t, unix.SetsockoptLinger(ours, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1, Linger: 60}))
+			for err == nil {
+				_, err = unix.SendmsgN(ours, tooMuch, nil, nil, unix.MSG_DONTWAIT)
+			}
+			require.ErrorIs(t, err, unix.EAGAIN)
+
+			require.NoError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: numbers, Max: limit.Max}))
+			defer func() { require.NoError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &limit)) }()
+			closed := s.CloseDescriptor(ours)
+			s.until(func() bool {
+				_, err := unix.FcntlInt(uintptr(ours), unix.F_GETFD, 0)
+				return err != nil
+			})
+			s.wantCode(gpuring.ErrIO, s.next(s.blocking(func() error { return s.Readable(-1).Op().Wait(t.Context()) })))
+			require.NoError(t, listener.Close()) // which resets the connection
+			require.NoError(t, closed.Wait(s.ctx()))
+		})
+	}
 }
 
 func TestCloseDescriptorAroundTheReactorsClose(t *testing.T) {

@@ -1,6 +1,7 @@
 package loop
 
 import (
+	"cmp"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -163,20 +164,24 @@ func (l *Loop) CloseDescriptor(fd int) Op {
 //
 // The number is freed and forgotten in one step: a moment earlier an operation
 // could begin on this file, and a moment later one on the next could be refused.
-// A duplicate keeps the lingering out of that step.
+// A duplicate keeps the lingering out of that step. With no number to spare, or for
+// a file on disk, of which any close may flush, the number is forgotten first.
 func (h *hub) close(fd int, closed *Latch) {
-	last, unspared := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	last := fd
+	if !poller.OnDisk(fd) {
+		if spare, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0); err == nil {
+			last = spare
+		}
+	}
+	var err error
 	h.mu.Lock()
-	err := unix.Close(fd)
+	if last != fd {
+		err = unix.Close(fd)
+	}
 	delete(h.descriptors, fd)
 	delete(h.holes, fd)
 	h.mu.Unlock()
-	if unspared == nil {
-		if late := unix.Close(last); err == nil {
-			err = late
-		}
-	}
-	if err != nil {
+	if err = cmp.Or(err, unix.Close(last)); err != nil {
 		err = errs.New(gpuring.ErrIO, "closing descriptor %d: %w", fd, err)
 	}
 	closed.End(err)

@@ -49,7 +49,7 @@ func attempt(q *request) (result int32, mayBlock bool) {
 	}
 
 	kind := fileType(q.FD)
-	if kind == unix.S_IFREG || kind == unix.S_IFBLK {
+	if onDisk(kind) {
 		return int32(size), true // always "ready", however slow the disk
 	}
 	iov := unix.Iovec{Base: unsafe.SliceData(q.Buf), Len: uint64(size)}
@@ -138,6 +138,11 @@ func outcome(n, _ uintptr, errno unix.Errno) int32 {
 	}
 	return int32(n)
 }
+
+func onDisk(kind uint32) bool { return kind == unix.S_IFREG || kind == unix.S_IFBLK }
+
+// OnDisk reports whether fd is a regular file or a block device.
+func OnDisk(fd int) bool { return onDisk(fileType(fd)) }
 
 // fileType returns fd's S_IFMT bits, or 0 if it has none or is bad. It takes
 // them from the kernel's cache, where fstat might ask a file server.
