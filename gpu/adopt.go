@@ -51,7 +51,7 @@ func (d *Device) Adopt(raw uintptr) (*Stream, error) {
 // recorded is done. If it is recorded again, its pending marks follow the new record.
 //
 // The event is queried only while a mark is pending, so it may be destroyed once all
-// have ended, or once Close has returned. A wait that times out ends no mark.
+// have been seen done. After a timeout or a failure, keep it until Close has returned.
 // All adopted events of a device share one point, for marks that name none.
 func (d *Device) AdoptEvent(raw uintptr) (*Stream, error) {
 	return d.addStream(adoptedEvent, func() (driver.Stream, error) { return d.driver.AdoptEvent(raw) })

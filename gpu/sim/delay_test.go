@@ -11,6 +11,8 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/gpu/sim"
+	"github.com/gpuring/gpuring/internal/testing/rig"
+	"github.com/gpuring/gpuring/reactor"
 )
 
 const copyTime, kernelTime = time.Millisecond, 5 * time.Millisecond
@@ -61,6 +63,32 @@ func TestDelayedKernelsWriteOnlyWhatTheyChange(t *testing.T) {
 	b.Bytes()[3] = 9
 	require.NoError(t, r.Advance(kernelTime))
 	require.Equal(t, append([]byte{0, 2, 2, 9}, bytes.Repeat([]byte{2}, 12)...), b.Bytes())
+}
+
+// In real time the device's goroutine can be late by more than a copy lasts.
+func TestAKernelThatIsRunLateReadsWhatWasThereAsItStarted(t *testing.T) {
+	r := must(reactor.New(reactor.Options{Logger: rig.Quiet}))
+	defer func() { require.NoError(t, r.Close(rig.Context(t))) }()
+	dev := must(sim.Open(r, 0))
+	require.NoError(t, sim.DelayWrites(dev, copyTime))
+	input, staged, saw := must(dev.Alloc(2)), must(dev.AllocHost(1)), make(chan []byte, 3)
+	staged.Bytes()[0] = 7
+	entered, late := make(chan struct{}, 3), make(chan struct{})
+	k := must(sim.NewKernel(dev, "read", func(gpu.Shape, []uint64) time.Duration {
+		entered <- struct{}{}
+		<-late
+		saw <- bytes.Clone(must(sim.Memory(dev, input.Addr(), 2)))
+		return 0
+	}))
+	for range 2 { // one function has begun, and the other waits for its turn
+		require.NoError(t, must(dev.NewStream()).Launch(k, gpu.Shape{}))
+	}
+	<-entered
+	copies := must(dev.NewStream())
+	require.NoError(t, errors.Join(copies.Copy(must(input.Slice(0, 1)), staged), copies.Fill(must(input.Slice(1, 1)), 9),
+		copies.Sync(rig.Context(t)), copies.Launch(k, gpu.Shape{})))
+	close(late)
+	require.Equal(t, [][]byte{{0, 0}, {0, 0}, {7, 9}}, [][]byte{<-saw, <-saw, <-saw})
 }
 
 func TestReusingMemoryTooSoonShows(t *testing.T) {

@@ -16,15 +16,16 @@ const torn = 0xa5
 
 type delays struct {
 	copyTime time.Duration // 0 unless writes are held back
-	kernelOn int           // the thread that runs a kernel whose writes are, or 0
-	drafts   []draft       // that kernel's
+	kernelOf *stream       // whose kernel's function runs now, if its writes are
+	kernelOn int           // the thread of that function, or 0
 }
 
-// draft is a kernel's private copy of the parts of a block that it has asked for.
+// draft is a kernel's private copy of the parts of a block that it has asked for, or
+// that other work has written since it started.
 type draft struct {
 	addr        uint64
 	mem, before []byte
-	asked       []bool
+	read, asked []bool
 	from, to    int // no byte outside was asked for
 }
 
@@ -46,30 +47,59 @@ func (d *Driver) DelayWrites(copyTime time.Duration) {
 
 func (d *Driver) inDelayedKernel() bool { return d.kernelOn != 0 && d.kernelOn == unix.Gettid() }
 
-// draftOf is view for that kernel, and for a range that is valid. It reads no other
-// byte, since the host may be using it.
-func (d *Driver) draftOf(addr uint64, bytes int) []byte {
+// readInto adds a valid range to the drafts of the kernel at the head of s. It reads
+// no other byte, since the host may be using it.
+func (d *Driver) readInto(s *stream, addr uint64, bytes int) (f *draft, from int) {
 	b := d.blocks[d.blockAt(addr)]
-	i := slices.IndexFunc(d.drafts, func(f draft) bool { return f.addr == b.addr })
+	i := slices.IndexFunc(s.drafts, func(f draft) bool { return f.addr == b.addr })
 	if i < 0 {
-		i = len(d.drafts)
+		i = len(s.drafts)
 		n := len(b.mem)
-		d.drafts = append(d.drafts, draft{addr: b.addr, mem: aligned(n), before: make([]byte, n), asked: make([]bool, n), from: n})
+		s.drafts = append(s.drafts, draft{
+			addr: b.addr, mem: aligned(n), before: make([]byte, n), read: make([]bool, n), asked: make([]bool, n), from: n,
+		})
 	}
-	f, from := &d.drafts[i], int(addr-b.addr)
+	f, from = &s.drafts[i], int(addr-b.addr)
+	for at := from; at < from+bytes; at++ {
+		if !f.read[at] {
+			f.mem[at], f.before[at], f.read[at] = b.mem[at], b.mem[at], true
+		}
+	}
+	return f, from
+}
+
+// draftOf is view for the kernel whose function runs, and for a range that is valid.
+func (d *Driver) draftOf(addr uint64, bytes int) []byte {
+	f, from := d.readInto(d.kernelOf, addr, bytes)
 	to := from + bytes
 	for at := from; at < to; at++ {
-		if !f.asked[at] {
-			f.mem[at], f.before[at], f.asked[at] = b.mem[at], b.mem[at], true
-		}
+		f.asked[at] = true
 	}
 	f.from, f.to = min(f.from, from), max(f.to, to)
 	return f.mem[from:to:to]
 }
 
+// overwrite is touch for a write. Kernels that have started keep the old bytes, so
+// that a function which is run late does not get what its kernel never waited for.
+func (d *Driver) overwrite(addr, n, size uint64) []byte {
+	mem := d.touch(addr, n, size)
+	if mem == nil || d.copyTime == 0 {
+		return mem
+	}
+	if d.kernelOf != nil {
+		d.readInto(d.kernelOf, addr, len(mem))
+	}
+	for _, s := range d.ready {
+		if s.head.kind == opKernel {
+			d.readInto(s, addr, len(mem))
+		}
+	}
+	return mem
+}
+
 // holdWrites keeps what the kernel's function has changed, for the kernel's end.
 func (d *Driver) holdWrites(s *stream) {
-	for _, f := range d.drafts {
+	for _, f := range s.drafts {
 		for at := f.from &^ 7; at < f.to; at += 8 {
 			end := min(at+8, len(f.mem))
 			w := heldWrite{addr: f.addr + uint64(at), whole: end-at == 8 && !slices.Contains(f.asked[at:end], false)}
@@ -81,7 +111,7 @@ func (d *Driver) holdWrites(s *stream) {
 			}
 		}
 	}
-	d.kernelOn, d.drafts = 0, nil
+	d.kernelOf, d.kernelOn, s.drafts = nil, 0, nil
 }
 
 func (d *Driver) releaseWrites(s *stream) {
@@ -89,10 +119,10 @@ func (d *Driver) releaseWrites(s *stream) {
 		if !w.whole {
 			for i, changed := range w.changed {
 				if changed {
-					copy(d.touch(w.addr+uint64(i), 1, 1), w.data[i:])
+					copy(d.overwrite(w.addr+uint64(i), 1, 1), w.data[i:])
 				}
 			}
-		} else if mem := d.touch(w.addr, 1, 8); mem != nil {
+		} else if mem := d.overwrite(w.addr, 1, 8); mem != nil {
 			var merged [8]byte
 			binary.NativeEndian.PutUint64(merged[:], word(mem).Load())
 			for i, changed := range w.changed {
@@ -126,5 +156,5 @@ func (d *Driver) finishCopy(s *stream, o *op) {
 		}
 		source, s.read = s.read[:len(source)], nil
 	}
-	copy(d.touch(o.a, o.c, 1), source)
+	copy(d.overwrite(o.a, o.c, 1), source)
 }

@@ -77,7 +77,8 @@ type stream struct {
 	heapPlace  int     // 1 + its index in engine.watched, or 0
 	late       *stream // carries delayed signals
 	captured   []op
-	held       []heldWrite // by the kernel at head
+	drafts     []draft     // of the kernel at head, until its function has returned
+	held       []heldWrite // by that kernel
 	read       []byte      // by the copy at head
 }
 
@@ -208,7 +209,7 @@ func (d *Driver) step(s *stream, now int64) {
 		case o.kind == opCopy:
 			d.finishCopy(s, o)
 		default:
-			fill(d.touch(o.a, o.c, 1), byte(o.b))
+			fill(d.overwrite(o.a, o.c, 1), byte(o.b))
 		}
 	case opRun, opKernel:
 		l, _ := o.ref.(*launch)

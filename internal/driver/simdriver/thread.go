@@ -132,7 +132,7 @@ func (d *Driver) call(s *stream) {
 	if d.copyTime > 0 && s.head.kind == opKernel {
 		runtime.LockOSThread() // so that Memory can tell the kernel from other callers
 		defer runtime.UnlockOSThread()
-		d.kernelOn = unix.Gettid()
+		d.kernelOf, d.kernelOn = s, unix.Gettid()
 	}
 	d.mu.Unlock()
 	defer func() {
