@@ -211,10 +211,11 @@ func TestWaitsCoverTheWorkOfTheProgramsOwnContext(t *testing.T) {
 			c.requireCovers(got(c.Device.AllStreams()), gate(side))
 
 			s, open := got(c.Device.Adopt(side)), gate(side)
-			unseen := c.Mark(s)
+			unseen, unmoved := c.Mark(s), got(got(c.Device.Adopt(side)).NewWord())
 			open()
 			require.NoError(t, errors.Join(engine.Call("cuStreamSynchronize", side), engine.DestroyContext(own)))
 			requireCode(t, gpuring.ErrForeignStream, unseen.Wait(rig.Context(t)))
+			requireCode(t, gpuring.ErrForeignStream, unmoved.Reach(1).Wait(rig.Context(t)))
 			requireCode(t, gpuring.ErrForeignStream, s.Sync(rig.Context(t)))
 			require.NoError(t, errors.Join(s.Close(), primary.Sync(rig.Context(t))))
 		})
@@ -229,6 +230,7 @@ func TestPerThreadStreamIsMarkedOnItsThreadAndAwaitedAnywhere(t *testing.T) {
 		var s *gpu.Stream
 		thread.Do(func() {
 			s = got(c.Device.Adopt(perThread))
+			requireCode(t, gpuring.ErrUnsupported, errOf(s.NewWord()))
 			open := c.engineGate(engine)(perThread)
 			requireCode(t, gpuring.ErrTimeout, s.Sync(briefly(t)))
 			other.Do(func() {

@@ -76,7 +76,7 @@ func (s *Stream) endIfIdle(done <-chan struct{}, e *estimator) (first marking, i
 	first.seq = s.last
 	s.mu.Unlock()
 	now := d.loop.Now()
-	if !s.idle(done) {
+	if idle, _ = s.idle(done); !idle { // the mark meets any error again
 		return first, false
 	}
 	// An event can read as pending for a moment after its stream has read as idle.
@@ -100,15 +100,15 @@ func (s *Stream) endIfIdle(done <-chan struct{}, e *estimator) (first marking, i
 
 // idle reports whether s is known to have no work, and poisons the device if the
 // driver knows of a fault. The driver answers at once about a stream that is idle.
-func (s *Stream) idle(done <-chan struct{}) bool {
-	if s.take(s.asking, done) != nil {
-		return false
+func (s *Stream) idle(done <-chan struct{}) (bool, error) {
+	if err := s.take(s.asking, done); err != nil {
+		return false, err
 	}
 	defer func() { s.asking <- struct{}{} }()
 	d := s.dev
 	slot, ok := d.limiter.enter(promptSlots, d.loop.Now())
 	if !ok {
-		return false
+		return false, nil
 	}
 	defer d.limiter.leave(slot)
 	unmarked := s.unmarked.Swap(false)
@@ -116,7 +116,7 @@ func (s *Stream) idle(done <-chan struct{}) bool {
 	if idle = d.checked(err) == nil && idle; unmarked && !idle {
 		s.unmarked.Store(true)
 	}
-	return idle
+	return idle, err
 }
 
 // handover is markUnlessIdle on another goroutine. The limiter bounds the threads of

@@ -43,9 +43,12 @@ type Word struct {
 // about faults, unless a flag plan says otherwise. It also bounds each sleep.
 const wordBackstop = int64(10 * time.Millisecond)
 
+var errPerThreadWord = errs.New(gpuring.ErrUnsupported,
+	"no other thread can ask a per-thread stream about faults, so a wait on its word might never end: use a created stream")
+
 // NewWord returns a word, at 0, for the kernels of s. The options choose its plan
 // as they do a mark's; with no Point it learns its own pace. It fails as AllocHost
-// does, and with gpuring.ErrNoLoop.
+// does, with gpuring.ErrNoLoop, and on a per-thread stream with gpuring.ErrUnsupported.
 func (s *Stream) NewWord(options ...MarkOption) (*Word, error) {
 	described, err := s.describe(options)
 	if err == nil {
@@ -56,6 +59,9 @@ func (s *Stream) NewWord(options ...MarkOption) (*Word, error) {
 	}
 	if err != nil {
 		return nil, err
+	}
+	if local, _ := s.check(); local {
+		return nil, errPerThreadWord
 	}
 	at := described.estimator
 	if at.point == "" {
@@ -195,7 +201,11 @@ func (w *wordReader) Look(now int64) {
 func (w *wordReader) ask() {
 	defer w.asking.Store(false)
 	g, d := &w.waits, w.stream.dev
-	idle, now := w.stream.idle(nil), d.loop.Now()
+	idle, err := w.stream.idle(nil)
+	if gpuring.CodeOf(err) == gpuring.ErrForeignStream { // its context is destroyed
+		w.stream.fail(err)
+	}
+	now := d.loop.Now()
 	g.Mu.Lock()
 	defer g.Mu.Unlock()
 	seen := g.Observe()
