@@ -25,7 +25,7 @@ var bugs = []bug{
 	{
 		name: "an early completion (Poll queries the oldest mark's event, not its own)",
 		file: "gpu/poll.go",
-		old:  "event := s.pending(seq).event", new: "event := s.pending(s.done.Load() + 1).event",
+		old:  "s.pending(seq).event\n\ts.mu.Unlock()", new: "s.pending(s.done.Load() + 1).event\n\ts.mu.Unlock()",
 		verdict: "early completion",
 	},
 	{
@@ -73,29 +73,45 @@ func run() error {
 		return err
 	}
 	defer func() { _ = os.RemoveAll(dir) }()
-	if out, err := simulate(); err != nil {
+	const soak = "./internal/testing/soak"
+	if out, err := output("go", "test", "-count=1", "-vet=off", "-run=TestSimulation$", soak); err != nil {
 		return fmt.Errorf("the simulation fails with no bug planted: %w\n%s", err, out)
 	}
 	fmt.Println("passes: no bug")
+	program := filepath.Join(dir, "soak.test")
 	for _, b := range bugs {
 		overlay, err := b.plant(dir)
 		if err != nil {
 			return fmt.Errorf("%s: %w", b.name, err)
 		}
-		out, err := simulate("-overlay=" + overlay)
-		// A build that fails says neither of these things.
-		caught := regexp.MustCompile(`(at \d+ ns: (?:` + b.verdict + `).*)\n\s*(seed \d+)`).FindStringSubmatch(out)
-		if err == nil || caught == nil {
-			return fmt.Errorf("NOT CAUGHT as %q: %s\n%s", b.verdict, b.name, out)
+		if out, err := output("go", "test", "-c", "-vet=off", "-overlay="+overlay, "-o", program, soak); err != nil {
+			return fmt.Errorf("%s: %w\n%s", b.name, err, out)
 		}
-		fmt.Printf("caught: %s\n        %s, %s\n", b.name, caught[2], caught[1])
+		if err := b.catch(program); err != nil {
+			return err
+		}
 	}
 	return nil
 }
 
-func simulate(flags ...string) (output string, err error) {
-	args := append([]string{"test", "-count=1", "-timeout=30s", "-vet=off", "-run=TestSimulation$"}, flags...)
-	out, err := exec.Command("go", append(args, "./internal/testing/soak")...).CombinedOutput()
+// seeds is about how many an ordinary run of the simulation has.
+const seeds = 50
+
+// catch tries one seed at a time, since a bug may crash or hang some of them.
+func (b bug) catch(program string) error {
+	verdict := regexp.MustCompile(`at \d+ ns: (?:` + b.verdict + `).*`)
+	for seed := 1; seed <= seeds; seed++ {
+		out, err := output(program, "-test.timeout=10s", "-test.run=TestSimulation$", fmt.Sprint("-seed=", seed))
+		if said := verdict.FindString(out); err != nil && said != "" {
+			fmt.Printf("caught: %s\n        seed %d, %s\n", b.name, seed, said)
+			return nil
+		}
+	}
+	return fmt.Errorf("NOT CAUGHT as %q in %d seeds: %s", b.verdict, seeds, b.name)
+}
+
+func output(program string, args ...string) (string, error) {
+	out, err := exec.Command(program, args...).CombinedOutput()
 	return string(out), err
 }
 
