@@ -16,12 +16,12 @@ run:
 	build/gpuring bench
 
 test:
-	$(GO) test -race -timeout 20m ./...
+	$(GO) test -race -count=1 -timeout 20m ./...
 
 # The suite in a process to which the kernel refuses io_uring.
 test-epoll:
 	$(GO) build -o build/nouring ./internal/testing/nouring/run
-	$(GO) test -timeout 20m -exec $(CURDIR)/build/nouring ./...
+	$(GO) test -count=1 -timeout 20m -exec $(CURDIR)/build/nouring ./...
 
 # Needs qemu-user, whose forks can hang in GLib's own allocator. An emulated program
 # cannot start itself, so the packages that run children throughout are left out.
@@ -38,7 +38,7 @@ test-kernels:
 
 # What rests on the runtime, with the other supported release of Go, which the go command fetches.
 test-next-go:
-	GOTOOLCHAIN=$(NEXT_GO) $(GO) test -timeout 20m ./internal/sys/... ./internal/loop/... ./ring ./reactor ./fill ./gpu/... ./capi
+	GOTOOLCHAIN=$(NEXT_GO) $(GO) test -count=1 -timeout 20m ./internal/sys/... ./internal/loop/... ./ring ./reactor ./fill ./gpu/... ./capi
 
 # The README's first program, in a module of its own.
 test-outside:

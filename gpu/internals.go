@@ -13,6 +13,9 @@ type internals struct{}
 
 type toInternals = bridge.To[internals]
 
+// Only its type is ever read, which linters would take for no use at all.
+var _ internals = bridge.Into(Device{}.toInternals)
+
 // NewDevice returns a device that owns drv. On failure it closes drv.
 func (internals) NewDevice(r *reactor.Reactor, drv driver.Driver, o Options) (*Device, error) {
 	d, err := newDevice(r, drv, o)
