@@ -38,7 +38,7 @@ type Park int
 
 // The parks.
 const (
-	Auto  Park = iota // mixes sleeps with the next three, from what it measures
+	Auto  Park = iota // sleeps, queries the event, and in long waits uses a bell, all from what it measures
 	Poll              // queries the event without pause
 	Flag              // watches a word that the stream writes
 	Bell              // sleeps until a host callback writes an eventfd

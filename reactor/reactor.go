@@ -101,6 +101,7 @@ func New(o Options) (*Reactor, error) {
 // NewVirtual returns a reactor for tests. It has no thread, and nothing happens
 // on it until [Reactor.Advance] is called. A simulated device opened on it keeps
 // its time. It ignores Backend and Strict, and serves no descriptors.
+// Since it never sleeps or spins, Wakeups, Asleep, Spinning and Lag in its Stats stay zero.
 func NewVirtual(o Options) (*Reactor, error) {
 	c, err := o.config()
 	if err != nil {

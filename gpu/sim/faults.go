@@ -18,8 +18,9 @@ func inject(dev *gpu.Device, fault func(*simdriver.Driver)) error {
 	return err
 }
 
-// Fault acts as a kernel's illegal address does: no further word is written and
-// no callback runs, and the next query or call reports status 700.
+// Fault acts as a kernel's illegal address does: queued work stops, no further word
+// or bell arrives, and the next query or call reports status 700. Every wait, those
+// of OnDone too, then ends with gpuring.ErrDeviceLost.
 func Fault(dev *gpu.Device) error {
 	return inject(dev, func(d *simdriver.Driver) { d.Fault(illegalAddress) })
 }
