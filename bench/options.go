@@ -10,7 +10,6 @@ import (
 	"slices"
 	"strings"
 	"time"
-	"unicode"
 
 	"golang.org/x/sys/unix"
 
@@ -139,12 +138,10 @@ func (o *options) checkDevice() (err error) {
 	return err
 }
 
-func (o *options) setTime(text string) (err error) {
-	o.duration, err = time.ParseDuration(load.Quantity(text))
-	// Quantity drops signs and commas, which would change the number.
-	doubtful := strings.ContainsFunc(text, func(r rune) bool { return unicode.Is(unicode.Dash, r) || r == ',' || r == '，' })
-	switch {
-	case err != nil || doubtful || o.duration > maxDuration:
+func (o *options) setTime(text string) error {
+	var ok bool
+	switch o.duration, ok = typed.Duration(text); {
+	case !ok || o.duration > maxDuration:
 		return errs.New(gpuring.ErrInvalid, "-duration %q is no time of up to %v: write it as 500ms or 2.5s", text, maxDuration)
 	case o.rounds < 1 || o.rounds > maxRounds:
 		return errs.New(gpuring.ErrInvalid, "-rounds %d is not from 1 to %d", o.rounds, maxRounds)

@@ -12,12 +12,17 @@ func Duration(text string) (d time.Duration, ok bool) {
 	if strings.ContainsFunc(text, func(r rune) bool { return unicode.Is(unicode.Dash, r) || r == ',' || r == '，' }) {
 		return 0, false
 	}
+	d, err := time.ParseDuration(units.Replace(Quantity(text)))
+	return d, err == nil
+}
+
+// Quantity is Word that keeps decimal points, so 1.5ms is not 15ms.
+func Quantity(text string) string {
 	parts := strings.Split(strings.ReplaceAll(text, "．", "."), ".")
 	for i, part := range parts {
 		parts[i] = Word(part)
 	}
-	d, err := time.ParseDuration(units.Replace(strings.Join(parts, ".")))
-	return d, err == nil
+	return strings.Join(parts, ".")
 }
 
 var units = strings.NewReplacer(

@@ -66,7 +66,7 @@ type Scenario struct {
 
 // Parse reads a scenario's name as people type it.
 func Parse(text string) (Scenario, error) {
-	word := Quantity(text)
+	word := typed.Quantity(text)
 	s := Scenario{Name: word, Streams: 1, Depth: 1, Length: 500 * us}
 	for _, shape := range workload.Shapes {
 		if typed.Word(shape.Name) == word {
@@ -122,15 +122,6 @@ func (s Scenario) withNumber(text string) (Scenario, error) {
 			text, strings.Join(Names, ", "))
 	}
 	return s, nil
-}
-
-// Quantity is typed.Word that keeps decimal points, so 1.5ms is not 15ms.
-func Quantity(text string) string {
-	parts := strings.Split(strings.ReplaceAll(text, "．", "."), ".")
-	for i, part := range parts {
-		parts[i] = typed.Word(part)
-	}
-	return strings.Join(parts, ".")
 }
 
 // WarmUp returns the lanes of the unmeasured start of a turn. The first on new
