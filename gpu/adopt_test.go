@@ -119,8 +119,8 @@ func TestEventIsAwaitedBesideCallsThatBlockTheDriver(t *testing.T) {
 				requireCode(t, gpuring.ErrTimeout, marks.Sync(briefly(t)))
 				c.requireCovers(marks, open)
 				require.NoError(t, marks.Close())
-				if c.Control != nil {
-					require.Positive(t, c.Control.Holding(), "a call waited for the gate to run out")
+				if c.Control != nil { // the first gate's end lets one launch into a full queue, and the next is held
+					rig.Eventually(t, "the call was still held", func() bool { return c.Control.Holding() > 0 })
 				}
 				end()
 			})
