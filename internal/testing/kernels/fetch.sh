@@ -11,11 +11,14 @@ shift
 for series; do
 	[ -s "$folder/vmlinuz-$series" ] && continue
 	suite=${suites[$series]:?"there is no kernel $series: use one of ${!suites[*]}"}
+	# shellcheck disable=SC2016 # apt expands it
+	mirror=${DEBIAN_MIRROR:-$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | sed -n '\|/debian/$|p' | sed -n 1p)}
+	: "${mirror:?apt has no Debian mirror here: name one in DEBIAN_MIRROR}"
 	work=$folder/apt
 	rm -rf "$work"
 	mkdir -p "$work/lists/partial"
 	echo "deb [arch=amd64 signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]" \
-		"${DEBIAN_MIRROR:-http://deb.debian.org/debian} $suite main" >"$work/sources.list"
+		"$mirror $suite main" >"$work/sources.list"
 	apt=(-qq -o Dir::Etc::SourceList="$work/sources.list" -o Dir::Etc::SourceParts=- -o Dir::State::Lists="$work/lists"
 		-o Dir::State::Status=/dev/null -o Dir::Cache="$work" -o APT::Architecture=amd64 -o APT::Sandbox::User="$(id -un)")
 	apt-get "${apt[@]}" --error-on=any update
