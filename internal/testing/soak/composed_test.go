@@ -3,6 +3,7 @@ package soak
 import (
 	"errors"
 
+	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/internal/driver"
 )
@@ -107,6 +108,7 @@ func (w *world) follow(s *stream) {
 		ended, _ = m.Poll()
 	}
 	switch err := s.worker().After(m.Mark); {
+	case errors.Is(err, gpuring.ErrClosed) && s.closedAt <= w.now(): // its own end comes first
 	case err != nil && other.over() <= w.now() && !errors.Is(err, errRefused):
 		w.justify(other, err)
 	case w.accepted(s, err) && !ended:
