@@ -22,9 +22,9 @@ func (d *Device) checked(err error) error {
 // call runs fn as a driver call.
 func (d *Device) call(fn func(driver.Driver) error) error { return d.callBy(false, fn) }
 
-// callBy is call. A prompt one is a question, and passes calls that are blocked.
-func (d *Device) callBy(prompt bool, fn func(driver.Driver) error) error {
-	slot, err := d.enterBy(prompt, nil, d.loop.Now())
+// callBy is call. A question about a stream passes calls that are blocked.
+func (d *Device) callBy(question bool, fn func(driver.Driver) error) error {
+	slot, err := d.enterBy(question, nil, d.loop.Now())
 	if err != nil {
 		return err
 	}
@@ -32,9 +32,9 @@ func (d *Device) callBy(prompt bool, fn func(driver.Driver) error) error {
 	return d.checked(fn(d.driver))
 }
 
-func (d *Device) enterBy(prompt bool, done <-chan struct{}, now int64) (slot int, err error) {
-	if prompt && d.Err() == nil {
-		if slot, ok := d.limiter.enter(promptSlots, now); ok {
+func (d *Device) enterBy(question bool, done <-chan struct{}, now int64) (slot int, err error) {
+	if question && d.Err() == nil {
+		if slot, ok := d.limiter.enter(questionSlots, now); ok {
 			return slot, nil
 		}
 	}

@@ -22,9 +22,9 @@ type callLimiter struct {
 // beside a free never keep completions, or idle streams, from being seen.
 const (
 	limiterClosed = uint64(1) << 63
-	callSlots     = uint64(1)<<8 - 1                     // may block
-	promptSlots   = (uint64(1)<<16 - 1) << 8             // seldom block: questions about a stream
-	querySlots    = allSlots &^ callSlots &^ promptSlots // block only in a driver that hangs
+	callSlots     = uint64(1)<<8 - 1                       // may block
+	questionSlots = (uint64(1)<<16 - 1) << 8               // about a stream; they seldom block
+	querySlots    = allSlots &^ callSlots &^ questionSlots // block only in a driver that hangs
 	allSlots      = ^limiterClosed
 )
 

@@ -106,7 +106,7 @@ func (s *Stream) idle(done <-chan struct{}) (bool, error) {
 	}
 	defer func() { s.asking <- struct{}{} }()
 	d := s.dev
-	slot, ok := d.limiter.enter(promptSlots, d.loop.Now())
+	slot, ok := d.limiter.enter(questionSlots, d.loop.Now())
 	if !ok {
 		return false, nil
 	}

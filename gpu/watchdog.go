@@ -192,7 +192,7 @@ func (g *watchdog) alone(fn func(now int64)) {
 	}
 	defer g.inDriver.Store(false)
 	now := g.dev.loop.Now()
-	if slot, ok := g.dev.limiter.enter(callSlots|promptSlots, now); ok {
+	if slot, ok := g.dev.limiter.enter(callSlots|questionSlots, now); ok {
 		defer g.dev.limiter.leave(slot)
 		fn(now)
 	}
