@@ -168,14 +168,17 @@ func TestSpinningBacksOffOnOneProcessor(t *testing.T) {
 			rig.Each(t, inWays([]way{everyWay[0], {"chan", "io-uring"}, {"chan", "epoll"}}, o, func(t *testing.T, c *scene) {
 				s := c.Stream()
 				for _, text := range []string{"poll", "flag"} {
-					rig.Eventually(t, "a wait saw its work pending", func() bool {
+					rig.Eventually(t, "a wait saw its work pending, and slept if it must", func() bool {
 						// This goroutine must get to run, or the gate never opens.
 						open := c.Gate(s)
 						result := c.await(rig.Context(t), c.Mark(s, c.point(text)))
 						time.AfterFunc(time.Millisecond, open)
 						require.NoError(t, rig.Receive(t, result))
 						r := rig.Receive(t, reports)
-						require.Equal(t, backsOff && r.Outcome != plan.Immediate, r.Slept > 0, "%+v", r)
+						if backsOff && r.Outcome != plan.Immediate {
+							return r.Slept > 0 // a thread that is kept busy can find the end before it gets to sleep
+						}
+						require.Zero(t, r.Slept, "%+v", r)
 						return r.Outcome != plan.Immediate
 					})
 				}
