@@ -70,6 +70,10 @@ const (
 
 func library(t *testing.T) string { return compile(t, "libgpuring-preload.so", "-O2"+librarySources) }
 
+func neighbour(t *testing.T) string {
+	return compile(t, "neighbour.so", "-shared -fPIC testdata/neighbour.c -ldl")
+}
+
 func cases(t *testing.T) string { return compile(t, "cases", caseSources) }
 
 // driver returns the variable by which a program finds a vendor's stand-in.
@@ -107,14 +111,16 @@ func TestCasesUnderSanitizers(t *testing.T) {
 			flags := "-O1 -g -fno-sanitize-recover=all -fsanitize=" + s.name
 			program := compile(t, "cases-"+s.name, flags+caseSources)
 			first := strings.TrimSpace(run(t, nil, "cc", "-print-file-name="+s.runtime))
-			runCases(t, program, first+" "+compile(t, s.name+".so", flags+librarySources), "address",
-				"ASAN_OPTIONS=detect_leaks=0", "TSAN_OPTIONS=halt_on_error=1:atexit_sleep_ms=0:report_thread_leaks=0")
+			preload := first + " " + compile(t, s.name+".so", flags+librarySources)
+			options := []string{"ASAN_OPTIONS=detect_leaks=0", "TSAN_OPTIONS=halt_on_error=1:atexit_sleep_ms=0:report_thread_leaks=0"}
+			runCases(t, program, preload, "address", options...)
+			runWithVariables(t, program, append(options, "LD_PRELOAD="+preload)...)
 		})
 	}
 }
 
 func TestCasesInOtherSurroundings(t *testing.T) {
-	ours, neighbour := library(t), compile(t, "neighbour.so", "-shared -fPIC testdata/neighbour.c -ldl")
+	ours, neighbour := library(t), neighbour(t)
 	unoptimised := compile(t, "unoptimised.so", "-O0"+librarySources)
 	current := driver(t, native.CUDA)
 	old := driver(t, native.CUDA, "cuCtxRecordEvent", "cuCtxGetId")
@@ -140,6 +146,32 @@ func TestCasesInOtherSurroundings(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			assert.Empty(t, run(t, append(strings.Fields(c.more), "LD_PRELOAD="+c.preload, c.driver), cases(t), c.name, c.route))
 		})
+	}
+}
+
+const loaderSources = " -shared -fPIC testdata/loader.c -Wl,-z,relro -ldl "
+
+func loader(t *testing.T) string { return compile(t, "loader.so", "-O2"+loaderSources) }
+
+// runWithVariables runs the case of a library that has variables with the driver's names.
+func runWithVariables(t *testing.T, program string, more ...string) {
+	user := "-DUSER" + loaderSources + loader(t)
+	env := []string{
+		driver(t, native.CUDA), "LD_PRELOAD=" + library(t), "LOADER=" + loader(t),
+		"EARLY_USER=" + compile(t, "early.so", user), "LATE_USER=" + compile(t, "late.so", user),
+	}
+	assert.Empty(t, run(t, append(env, more...), program, "with_variables_of_the_same_names_a_library_is_served", "dlsym"))
+}
+
+func TestALibraryKeepsItsVariablesWithTheDriversNames(t *testing.T) {
+	for name, more := range map[string][]string{
+		"opened privately":        nil,
+		"loaded at the start":     {"LD_PRELOAD=" + library(t) + " " + loader(t)},
+		"with no read-only pages": {"LOADER=" + compile(t, "writable.so", loaderSources+"-Wl,-z,norelro"), "GLOBAL=1"},
+		"not linked by its user":  {"LATE_USER=" + compile(t, "unlinked.so", "-DUSER"+loaderSources), "GLOBAL=1"},
+		"beside a neighbour":      {"LD_PRELOAD=" + library(t) + " " + neighbour(t), "BY_HANDLE=1"},
+	} {
+		t.Run(name, func(t *testing.T) { runWithVariables(t, cases(t), more...) })
 	}
 }
 

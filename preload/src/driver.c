@@ -21,6 +21,7 @@ void *driver_symbol(const char *symbol) {
   int program_errno = errno;
   find_next_dlsym();
   void *found = next_dlsym(RTLD_NEXT, symbol);
+  if (is_variable(found)) found = NULL;
   void *library = found ? NULL : loaded("libcuda.so.1"); // opened by a library that keeps it to itself
   if (library) found = next_dlsym(library, symbol);
   tidy(program_errno);

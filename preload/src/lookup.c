@@ -120,6 +120,13 @@ int hook_get_proc_address(struct call *call) {
   return status;
 }
 
+// Sanitizers and allocators call dlsym before anything is set up, themselves included.
+#define EARLY __attribute__((no_sanitize("address", "thread", "undefined")))
+
+EARLY static bool named_like_the_driver(const char *symbol) {
+  return symbol[0] == 'c' && symbol[1] == 'u' && symbol[2] >= 'A' && symbol[2] <= 'Z';
+}
+
 static const struct form *form_of_symbol(const char *symbol, bool *per_thread) {
   for (const struct form *form = forms; form < forms + FORMS; form++) {
     *per_thread = form->per_thread_symbol && !strcmp(symbol, form->per_thread_symbol);
@@ -128,18 +135,23 @@ static const struct form *form_of_symbol(const char *symbol, bool *per_thread) {
   return NULL;
 }
 
+void *exported_hook(const char *symbol) {
+  bool per_thread;
+  const struct form *form = named_like_the_driver(symbol) ? form_of_symbol(symbol, &per_thread) : NULL;
+  return form ? (void *)entries[form - forms][per_thread][0] : NULL;
+}
+
 static void *dlsym_of_form(void *library, const char *symbol) {
   bool per_thread;
   const struct form *form = form_of_symbol(symbol, &per_thread);
   void *found = next_dlsym(library, symbol);
-  if (found == (void *)entries[form - forms][per_thread][0] && !driver_symbol(symbol)) {
-    return next_dlsym(RTLD_NEXT, symbol); // we alone have it: fail, and leave the message
+  if (found == (void *)entries[form - forms][per_thread][0]) {
+    void *next = next_dlsym(RTLD_NEXT, symbol);
+    if (is_variable(next)) return next;
+    if (!driver_symbol(symbol)) return next_dlsym(RTLD_NEXT, symbol); // we alone have it: fail, and leave the message
   }
-  return found ? hook_for(form, per_thread, found) : NULL;
+  return found && !is_variable(found) ? hook_for(form, per_thread, found) : found;
 }
-
-// Sanitizers and allocators call dlsym before anything is set up, themselves included.
-#define EARLY __attribute__((no_sanitize("address", "thread", "undefined")))
 
 void *(*_Atomic next_dlsym)(void *, const char *);
 
@@ -152,11 +164,11 @@ EARLY void find_next_dlsym(void) {
 
 // Returns the function that answers a call of dlsym.
 EARLY __attribute__((used)) void *choose_dlsym(void *library, const char *symbol) {
-  bool per_thread;
   find_next_dlsym();
-  if (library == RTLD_NEXT) return (void *)next_dlsym;
-  if (symbol[0] == 'c' && symbol[1] == 'u' && form_of_symbol(symbol, &per_thread)) return (void *)dlsym_of_form;
-  return (void *)next_dlsym;
+  bool of_driver = named_like_the_driver(symbol);
+  // A library that is opened later may use the variables too, and is looked up in before it runs.
+  if (of_driver || variables_found) variables_rebind();
+  return of_driver && library != RTLD_NEXT && exported_hook(symbol) ? (void *)dlsym_of_form : (void *)next_dlsym;
 }
 
 // dlsym looks at its return address to know who asks, so ours must leave by a

@@ -2,15 +2,16 @@
 // rule, and then makes the real call, so results and errors are the driver's.
 // In any doubt it makes the real call at once. It has no thread and no signal handler.
 //
-//   lookup.c   gets between the program and the driver; forms.h lists the calls
-//   hooks.c    what is done around each kind of call
-//   wait.c     waits for streams, events and contexts, and inside copies
-//   hold.c     sleeps in a launch before the stream's queue is full
-//   sleep.c    sleeping and looking, and calling a sleeper back
-//   streams.c  what has been queued on each stream
-//   events.c   our own events, and which of the program's are blocking ones
-//   driver.c   the driver's functions that we call ourselves
-//   process.c  settings, threads, fork, and the memory shared with the launcher
+//   lookup.c     gets between the program and the driver; forms.h lists the calls
+//   variables.c  gives a library back its variables that have the hooks' names
+//   hooks.c      what is done around each kind of call
+//   wait.c       waits for streams, events and contexts, and inside copies
+//   hold.c       sleeps in a launch before the stream's queue is full
+//   sleep.c      sleeping and looking, and calling a sleeper back
+//   streams.c    what has been queued on each stream
+//   events.c     our own events, and which of the program's are blocking ones
+//   driver.c     the driver's functions that we call ourselves
+//   process.c    settings, threads, fork, and the memory shared with the launcher
 #ifndef GPURING_PRELOAD_H
 #define GPURING_PRELOAD_H
 
@@ -27,8 +28,10 @@
 
 #if defined __x86_64__
 #define OLDEST_GLIBC "GLIBC_2.2.5"
+#define DLADDR1_GLIBC "GLIBC_2.3.3"
 #elif defined __aarch64__
 #define OLDEST_GLIBC "GLIBC_2.17"
+#define DLADDR1_GLIBC OLDEST_GLIBC
 #else
 #error "the preload library is for x86-64 and arm64"
 #endif
@@ -36,6 +39,8 @@
 // glibc 2.34 gave these new versions. With the old ones, a library built there loads on 2.28.
 #define OLD_VERSION(name) __asm__(".symver " #name "," #name "@" OLDEST_GLIBC)
 OLD_VERSION(dladdr);
+__asm__(".symver dladdr1,dladdr1@" DLADDR1_GLIBC);
+OLD_VERSION(dlclose);
 OLD_VERSION(dlerror);
 OLD_VERSION(dlopen);
 OLD_VERSION(dlvsym);
@@ -178,6 +183,15 @@ hook hook_primary_release, hook_primary_reset, hook_capture_begin, hook_capture_
 // The dlsym that would be called without us.
 extern void *(*_Atomic next_dlsym)(void *, const char *);
 void find_next_dlsym(void);
+// Returns the hook that we export under a name, or NULL.
+void *exported_hook(const char *symbol);
+
+// Variables with the names of hooks.
+
+extern atomic_bool variables_found;
+bool is_variable(const void *address);
+void variables_rebind(void);
+void variables_after_fork(void);
 
 // Events of our own.
 

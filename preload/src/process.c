@@ -96,6 +96,7 @@ static void forked(void) {
   pid = 0;
   contexts_ending = event_waiters = frees_in_driver = copies_on_legacy = copies_on_blocking = 0;
   driver_after_fork();
+  variables_after_fork();
   streams_after_fork();
   events_after_fork();
 }

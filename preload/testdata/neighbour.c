@@ -18,3 +18,8 @@ pid_t getppid(void) {
   __atomic_fetch_add(&neighbour_pids, 1, __ATOMIC_SEQ_CST);
   return real == getppid ? -1 : real();
 }
+
+void *dlopen(const char *path, int flags) {
+  void *(*real)(const char *, int) = dlsym(RTLD_NEXT, "dlopen");
+  return real(path, flags);
+}

@@ -158,3 +158,28 @@ CASE(with_a_neighbour_both_are_called) {
   EQUAL(getppid(), syscall(SYS_getppid));
   EQUAL(READ(*pids), before + 1);
 }
+
+static void *open_library(const char *variable, int scope) {
+  void *library = dlopen(getenv(variable), RTLD_NOW | scope);
+  TRUE(library);
+  return library;
+}
+
+CASE(with_variables_of_the_same_names_a_library_is_served) {
+  use_device(0);
+  int scope = getenv("GLOBAL") ? RTLD_GLOBAL : RTLD_LOCAL;
+  void *loader = open_library("LOADER", scope), *early = open_library("EARLY_USER", RTLD_LOCAL);
+  OK(((int (*)(void))dlsym(loader, "load"))());
+  for (int i = 0; i < 3; i++) {
+    handle stream = new_stream(NON_BLOCKING);
+    gate g = launch_gate(stream);
+    void *library = i == 0 ? loader : i == 1 ? early : open_library("LATE_USER", RTLD_LOCAL);
+    OK(sleep_through(g, dlsym(library, "synchronize"), NULL, stream));
+  }
+  EQUAL(me()->totals.waits, 3);
+  void **variable = dlsym(scope == RTLD_GLOBAL ? RTLD_DEFAULT : loader, "cuEventSynchronize");
+  TRUE(*variable == routed("cuEventSynchronize"));
+
+  route = "link"; // a library that links the driver gets the function, whatever variables there are
+  sleep_once();
+}
