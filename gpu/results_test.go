@@ -2,6 +2,7 @@ package gpu_test
 
 import (
 	"context"
+	"flag"
 	"math/rand/v2"
 	"sync"
 	"sync/atomic"
@@ -20,7 +21,10 @@ import (
 
 var everyPlan = []string{"auto", "poll", "poll+predict", "flag", "flag+predict", "bell", "bell+predict", "block"}
 
-// Each kernel stores a fresh value last, and the waiter reads it at once.
+var resultWaits = flag.Int("waits", 0, "the least number of waits for TestResultsAreThereWhenWaitsReturn")
+
+// Each kernel stores a fresh value last, and the waiter reads it at once. An early wait
+// reads the old value, a lost one times out, and a doubled callback is counted twice.
 func TestResultsAreThereWhenWaitsReturn(t *testing.T) {
 	rig.Each(t, func(t *testing.T, kind rig.Kind) {
 		const streams = 8
@@ -28,7 +32,9 @@ func TestResultsAreThereWhenWaitsReturn(t *testing.T) {
 		if kind.Real() {
 			steps = 800
 		}
-		var waits, pending atomic.Int64
+		const perStep = 2 * streams // on two backends
+		steps = max(steps, (*resultWaits-1)/(perStep*len(everyPlan))+1)
+		var waits, pending, callbacks atomic.Int64
 		for _, backend := range []string{"io-uring", "epoll"} {
 			r := rig.New(t, kind, rig.Config{Reactor: reactor.Options{Backend: backend, Strict: kind.Real()}})
 			out, values := r.Words(streams * 8)
@@ -38,7 +44,6 @@ func TestResultsAreThereWhenWaitsReturn(t *testing.T) {
 			}
 			for p, text := range everyPlan {
 				point := r.Device.Point("step").WithPlan(plan.MustParse(text))
-				ctx := rig.Context(t)
 				var wg sync.WaitGroup
 				for i, s := range all {
 					wg.Go(func() {
@@ -57,7 +62,7 @@ func TestResultsAreThereWhenWaitsReturn(t *testing.T) {
 							if value.Load() != want {
 								pending.Add(1)
 							}
-							got, err := awaitAndRead(ctx, m, step%3, value)
+							got, err := awaitAndRead(m, step%3, value, &callbacks)
 							if !assert.NoError(t, err) || !assert.Equal(t, want, got, "%s, %s, stream %d, step %d", backend, text, i, step) {
 								return
 							}
@@ -69,7 +74,8 @@ func TestResultsAreThereWhenWaitsReturn(t *testing.T) {
 			}
 			require.NoError(t, r.Reactor.Close(rig.Context(t)))
 		}
-		require.EqualValues(t, 2*len(everyPlan)*streams*steps, waits.Load())
+		require.EqualValues(t, perStep*len(everyPlan)*steps, waits.Load())
+		require.EqualValues(t, perStep*len(everyPlan)*(steps/3), callbacks.Load())
 		t.Logf("%d waits, of which %d began with the work pending", waits.Load(), pending.Load())
 		if kind.Real() {
 			require.GreaterOrEqual(t, pending.Load(), waits.Load()*9/10)
@@ -78,7 +84,9 @@ func TestResultsAreThereWhenWaitsReturn(t *testing.T) {
 }
 
 // awaitAndRead waits in one of three forms, and reads value as soon as it can.
-func awaitAndRead(ctx context.Context, m gpu.Mark, form int, value *atomic.Uint64) (got uint64, err error) {
+func awaitAndRead(m gpu.Mark, form int, value *atomic.Uint64, callbacks *atomic.Int64) (got uint64, err error) {
+	ctx, cancel := context.WithTimeout(context.Background(), rig.Patience)
+	defer cancel()
 	var ended <-chan error
 	switch form {
 	case 0:
@@ -87,8 +95,8 @@ func awaitAndRead(ctx context.Context, m gpu.Mark, form int, value *atomic.Uint6
 	case 1:
 		ended = m.Chan()
 	default:
-		called := make(chan error, 1)
-		if err := m.OnDone(func(err error) { got = value.Load(); called <- err }); err != nil {
+		called := make(chan error, 2)
+		if err := m.OnDone(func(err error) { got = value.Load(); callbacks.Add(1); called <- err }); err != nil {
 			return 0, err
 		}
 		ended = called
