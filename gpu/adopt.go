@@ -40,8 +40,8 @@ var errTakesNoWork = errs.New(gpuring.ErrInvalid, "a stream from AdoptEvent or A
 // is on this device, and else of the primary one. Marking them under another context
 // of the device, or 2 on another thread, fails with gpuring.ErrForeignStream.
 //
-// So does Adopt, for a stream of another device, and while the program has loaded
-// another vendor library that the handle may belong to.
+// Adopt itself fails with that code for a stream of another device, and while the
+// program has loaded another vendor library that the handle may belong to.
 func (d *Device) Adopt(raw uintptr) (*Stream, error) {
 	return d.addStream(adoptedStream, func() (driver.Stream, error) { return d.driver.Adopt(raw) })
 }

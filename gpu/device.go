@@ -27,12 +27,13 @@ type Info struct {
 	Queues   int    // hardware queues that the process's streams share
 	MaxMarks int    // the most marks that can be pending on one stream
 
-	// What the driver can do: flag words, bells, graphs and device timing.
+	// What the driver can do: have a stream write a flag word (plan.Flag), run a
+	// host callback (plan.Bell), replay graphs, and time work on the device.
 	Words, Bells, Graphs, Timing bool
 }
 
-// Device is one open GPU. It is healthy, then perhaps poisoned, then closed;
-// both of the last are for good, and end every wait.
+// Device is one open GPU. A fault, or Poison, leaves it poisoned: every wait and
+// later call then fails with gpuring.ErrDeviceLost. Like Close, that cannot be undone.
 type Device struct {
 	toInternals
 

@@ -1,5 +1,12 @@
 // Package gpu waits for GPU work, whoever the vendor. Open a [Device] with
-// package cuda, hip or sim, queue work on a [Stream], and await a [Mark].
+// package cuda, hip or sim. Make a [Stream] on it, or adopt your engine's, and
+// queue work. Then await a [Mark], which stands for the work queued so far, or
+// call [Stream.Sync].
+//
+// A wait sleeps for most of the time that earlier waits of its [Point] took, and
+// looks at the driver more often as the end nears. A blocking wait runs on a
+// caller's thread. Callbacks run on "the loop", the thread of the device's reactor.
+// Package plan has the settings, and explains flag words and bells.
 //
 // Any goroutine may call anything here, on any thread, and finds its thread's
 // context, capture mode and timer slack unchanged. Arguments need not outlive

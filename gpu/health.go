@@ -90,12 +90,12 @@ type Stats struct {
 	OldestWait   time.Duration // as in Stall, over all streams with waits
 
 	// These only grow.
-	ServedByLoop    uint64 // waits that ended with their work done
-	ServedByCallers uint64 // the same, watched from a seat or blocking
+	ServedByLoop    uint64 // waits that ended with their work done, on the loop
+	ServedByCallers uint64 // the same, on a blocked caller's thread
 	Cancelled       uint64
 	Failed          uint64 // by a lost device or a Close
 	Stalls          uint64
-	Wakeups         uint64        // from the sleeps of seated callers
+	Wakeups         uint64        // from the sleeps of blocked callers
 	Asleep          time.Duration // in those sleeps
 	WaitTime        reactor.Histogram
 	Waiting         PointStats // the sum over Device.PointStats

@@ -13,9 +13,10 @@ import (
 type Options struct {
 	// Plan is how marks are waited for, unless their Point has its own.
 	Plan plan.Plan
-	// OnReport gets the account of each watched mark. If a caller is blocked in Wait
-	// or Sync on that mark, it runs there, just before that call returns, and holds
-	// up nobody else. Otherwise it runs on the loop, like any callback.
+	// OnReport gets the account of each watched mark, which is one that has been the
+	// oldest awaited mark of its stream. If a caller is blocked in Wait or Sync on that
+	// mark, it runs there, just before that call returns, and holds up nobody else.
+	// Otherwise it runs on the loop, like any callback.
 	OnReport func(point string, r plan.Report)
 
 	// Seats is how many callers of Wait may sleep and spin on their own threads
@@ -24,10 +25,11 @@ type Options struct {
 	// 64 callers that are locked to their threads, as all from C and Python are.
 	Seats int
 	// EngineStreams is how many streams the process uses on this device besides
-	// those of NewStream. Until it is stated, a device with an adopted stream uses
-	// no bell under the auto plan, as that could slow the engine's streams.
+	// those of NewStream. Stating it makes long waits cheaper: until then, a device
+	// with an adopted stream uses no host callback (a bell) under the auto plan, as
+	// that could slow the engine's streams.
 	EngineStreams int
-	// HardwarePark makes the flag park wait with UMWAIT, MWAITX or WFE where the
+	// HardwarePark makes the plan "flag" wait with UMWAIT, MWAITX or WFE where the
 	// processor has one, and spin where not. It has not run on such hardware.
 	HardwarePark bool
 

@@ -16,7 +16,7 @@ import (
 type MarkOption interface{ markOption() }
 
 // Rows is the size of the batch that a mark covers. The plan "auto" learns how
-// lengths depend on it, also for a count that it has not seen. It also chooses the
+// lengths depend on it, and estimates them for a size that it has not seen. It also chooses the
 // plan's band, where there are several.
 type Rows int
 
@@ -30,7 +30,8 @@ type Expect time.Duration
 func (Expect) markOption() {}
 
 // Point is a place in the program whose waits take a similar time. Lengths are
-// learnt per point and band. A mark with no point uses one of its stream's own.
+// learnt for each point, and for each band of its plan. The marks of a stream that
+// name no point share one.
 type Point struct {
 	dev        *Device
 	name       string

@@ -1,5 +1,6 @@
-// Package reactor is the event loop: one thread that waits for timers, flag
-// words, descriptors and the marks of package gpu, and runs their callbacks.
+// Package reactor is the event loop: one thread that waits for timers,
+// descriptors, counters in memory ([Word]) and the marks of package gpu, and runs
+// their callbacks.
 //
 // Each of those is awaited as an [Op], and each wait gets exactly one result.
 // Callbacks run on the loop's thread, one at a time, never inside the call that

@@ -1,6 +1,7 @@
 // Package cuda opens NVIDIA GPUs, through the driver API and its primary
-// context. It loads libcuda.so.1 at run time, or the library that
-// GPURING_CUDA_LIBRARY names, so building needs a C compiler and no SDK.
+// context. It finds the driver at run time, so building needs a C compiler and no
+// SDK. It takes the library that GPURING_CUDA_LIBRARY names, or else the one that
+// the program has loaded, or else libcuda.so.1.
 package cuda
 
 import (

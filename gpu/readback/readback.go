@@ -153,7 +153,8 @@ func (r *Readback[T]) Clear(s *gpu.Stream) error {
 
 // Begin queues a copy of Buffer behind the work on s, and marks it with options.
 // While a copy is in flight it queues nothing, counts the sample in Dropped and
-// returns false. After NewDeep that is so only of the copy that many before this one.
+// returns false. After NewDeep it does so only while the copy that was begun depth
+// copies earlier is in flight.
 //
 // A nil or foreign stream gives gpuring.ErrInvalid, and changes nothing. Begin
 // otherwise fails as Stream.Copy and Stream.Mark do, and the state is then Failed.

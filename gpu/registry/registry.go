@@ -135,7 +135,7 @@ func (s *Snapshot) put(e *Entry, err error) error {
 }
 
 // Apply makes the edits in order, and publishes them as one new epoch. If any
-// fails, nothing changes; with no edits, neither.
+// fails, or there are none, nothing changes.
 //
 // A missing entry gives gpuring.ErrNoEntry. A bad name, a nil device or the zero
 // Edit gives gpuring.ErrInvalid. A plan that parks on a flag word or a bell which

@@ -90,8 +90,8 @@ func Run(s *gpu.Stream, fn func()) error {
 	return core.Submit(s, func(drv driver.Driver, h driver.Stream) error { return drv.(*simdriver.Driver).Run(h, fn) })
 }
 
-// Hold queues work that lasts until release is called, which may be done more
-// than once, and after Close.
+// Hold queues work that lasts until release is called. It is safe to call release
+// more than once, and after Close.
 func Hold(s *gpu.Stream) (release func(), err error) {
 	if err := check(s); err != nil {
 		return nil, err
