@@ -39,7 +39,7 @@ def shapes(rows: list[list[str]]) -> Iterator[str]:
         top = TOP + n * (len(WAYS) * BAR + GAP)
         yield text(298, top + 2 * BAR - 2, program, ' text-anchor="end"')
         # A plain program spins on one core.
-        for (x, _), cells in zip(PANELS, [("1", speed, flag_speed), ("1.00", cores, flag_cores)], strict=True):
+        for (x, _), cells in zip(PANELS, [("1", speed, flag_speed), ("1", cores, flag_cores)], strict=True):
             for i, cell in enumerate(cells):
                 y, length = top + i * BAR, UNIT * float(cell.split()[0])
                 yield bar(x, y, length, WAYS[i][1]) + text(x + length + 4, y + BAR - 2, cell, ' font-size="10"')
