@@ -1,8 +1,7 @@
 package main
 
-// This file is the usual design, for comparison. It alone reaches past the public
-// API, which has no call for the vendor's stream sync. A server of your own
-// needs none of it.
+// This file is the usual design, for comparison. It reaches past the public API,
+// which has no call for the vendor's stream sync. A server of your own needs none of it.
 
 import (
 	"errors"

@@ -15,7 +15,7 @@ STYLE = "@media (prefers-color-scheme:dark){.page{fill:#0d1117;stroke:#30363d}te
 
 
 def table(page: str) -> list[list[str]]:
-    _, found, rest = page.partition("| program | `gpuring run` | cores | the flag | cores |")
+    _, found, rest = page.partition("| program | `gpuring run` | cores | blocking | cores |")
     if not found:
         sys.exit("standard input has no table of `gpuring run`: give docs/figures.md")
     lines = itertools.takewhile(lambda line: line.startswith("|"), rest.splitlines()[2:])
