@@ -66,6 +66,10 @@ func (w *Wait) doneAuto(now int64, e *Estimate) int64 {
 	e.learn()
 	e.lesson = *l
 	slept := min(w.due, now) - l.pending
+	if r.Armed && w.goal.late >= bellLate { // an earlier end would have rung, and cut the sleep short
+		slept = min(slept, bellLate)
+		late = min(late, bellLate+max(now-w.due, 0))
+	}
 	hidden := slept > cmp.Or(w.goal.late, tolerated(now-w.start)) && (w.goal.late > 0 || w.alone && e.waits >= settledAfter)
 	e.objective.settle(w.goal, late, w.cpu*int64(w.streams), now-w.returned, hidden)
 	return l.end
@@ -78,13 +82,14 @@ func (w *Wait) likelyEnd(now int64) int64 {
 		return (lo + now) / 2
 	}
 	p := min(f.surprise*min(now-lo, w.scale)/(w.scale+now-w.start), certain) + 1
-	sum := p * ((now - lo) / 2 / 64)
+	unit := max(64, (now-lo)>>36) // keeps products within 64 bits
+	sum := p * ((now - lo) / 2 / unit)
 	for i := range f.count {
 		s := &f.spans[i]
 		if from, to := max(s.from, lo), min(s.to, now); from < to {
 			q := s.density * (to - from) >> 32
-			p, sum = p+q, sum+q*(((from+to)/2-lo)/64)
+			p, sum = p+q, sum+q*(((from+to)/2-lo)/unit)
 		}
 	}
-	return lo + sum/p*64
+	return lo + sum/p*unit
 }

@@ -127,6 +127,23 @@ func TestAutoWakesSeldomInALongWait(t *testing.T) {
 	}
 }
 
+// The last look of such a wait may be 80 ms old, but the bell is not that late.
+func TestAWaitThatIsLeftToABellMeetsAnObjectiveThatAllowsForOne(t *testing.T) {
+	for _, busy := range []time.Duration{0, 100 * ms} {
+		s, random := newScene(t, "auto:late_us=2000"), rand.New(rand.NewPCG(1, 1))
+		s.overshoot = func(time.Duration) time.Duration { return busy }
+		unmet := false
+		for range 60 {
+			a := s.wait(200*ms + time.Duration(random.Int64N(int64(400*ms))))
+			require.True(t, a.Armed)
+			require.LessOrEqual(t, a.late, busy+us)
+			_, now := s.estimate.Review(&s.band)
+			unmet = unmet || now
+		}
+		require.Equal(t, busy > 0, unmet)
+	}
+}
+
 func TestAWaitOfUnknownLengthIsUnderAMillisecondLateWithNoBell(t *testing.T) {
 	for work := 100 * ms; work < 2*time.Second; work += 171*ms + 130*us {
 		s := newHost(t)

@@ -148,7 +148,11 @@ func (l *Lateness) forgive() {
 	if bound := l.class(shallow); bound.Load() > firstNapLate {
 		bound.Add(-bound.Load() / 128)
 	}
-	if cpu := &l.cpu[l.kind(shallow)]; cpu.Load() > firstNapCost {
+	cpu := &l.cpu[l.kind(shallow)]
+	if cpu.Load() == 0 { // cost then goes by the warm ones
+		cpu = &l.cpu[warmNap]
+	}
+	if cpu.Load() > firstNapCost {
 		cpu.Add(-cpu.Load() / 128)
 	}
 }

@@ -40,6 +40,10 @@ const (
 	// Objectives are reviewed after so many waits, or sooner after so many misses.
 	reviewWaits  = 1000
 	reviewMisses = 20
+
+	// CPU time is judged over at least so many waits since the price came down to
+	// its least. Before that it is settling, and single cheap waits lift it again.
+	reviewThrifty = 250
 )
 
 // goal is the objectives of a band. Each is 0 if it is not set.
@@ -56,9 +60,12 @@ type objective struct {
 	haste  int64 // and doublings
 
 	// Since the last review.
-	waits, misses  int64
+	waits, misses int64
+	reached       int64 // tends to the 99th percentile of lateness
+
+	// Since the price came down to its least.
+	thrifty        int64 // waits
 	spent, allowed int64
-	reached        int64 // tends to the 99th percentile of lateness
 }
 
 // price returns how much CPU time is worth spending to be a nanosecond less late.
@@ -104,7 +111,9 @@ func (o *objective) settle(g goal, late, cpu, elapsed int64, hidden bool) {
 		allowed := elapsed / us * g.cpu / (million / us)
 		over := (cpu - allowed*7/8) * thriftUnit / max(allowed, thriftSpan*g.cpu/million)
 		o.thrift = min(max(o.thrift+min(over, 2*thriftUnit), 0), mostThrift)
-		o.spent, o.allowed = o.spent+cpu, o.allowed+allowed
+		if o.thrifty > 0 || o.thrift == mostThrift {
+			o.thrifty, o.spent, o.allowed = o.thrifty+1, o.spent+cpu, o.allowed+allowed
+		}
 	}
 	o.haste = min(o.haste, o.thrift+mostHaste)
 }
@@ -127,9 +136,12 @@ func (e *Estimate) Review(band *plan.Band) (u Unmet, unmet bool) {
 	if o.misses*100 > o.waits {
 		u.Late = time.Duration(max(o.reached, g.late+us))
 	}
-	if o.thrift == mostThrift && o.spent > o.allowed {
-		u.CPU = float64(o.spent*1000/max(o.allowed, 1)*g.cpu/1000) / million
+	if o.thrifty >= reviewThrifty {
+		if o.spent > o.allowed {
+			u.CPU = float64(o.spent*1000/max(o.allowed, 1)*g.cpu/1000) / million
+		}
+		o.thrifty, o.spent, o.allowed = 0, 0, 0
 	}
-	o.waits, o.misses, o.spent, o.allowed = 0, 0, 0, 0
+	o.waits, o.misses = 0, 0
 	return u, u != Unmet{}
 }

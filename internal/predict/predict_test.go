@@ -82,3 +82,35 @@ func TestAParkWithoutItsMeansStillEndsPromptly(t *testing.T) {
 		require.Less(t, a.late, 200*us, text)
 	}
 }
+
+func TestOnlyAWaitWithABellBlamesOne(t *testing.T) {
+	for text, want := range map[string]plan.Cause{"poll+predict": plan.Surprise, "flag+predict": plan.Surprise, "bell+predict": plan.SlowBell} {
+		s := newScene(t, text).teach(4 * ms)
+		var w predict.Wait
+		w.Begin(s.now, predict.Work{Start: s.now}, &s.band, &s.estimate, s.means)
+		w.Wake(s.now, false)
+		step := w.Pending(s.now, s.conditions)
+		if step.Arm {
+			w.Armed(true)
+			step = w.Pending(s.now, s.conditions)
+		}
+		w.Wake(step.At, s.band.Park != plan.Poll)
+		r, _ := w.Done(step.At, &s.estimate)
+		require.Equal(t, want, r.Cause, text)
+	}
+}
+
+// A process may be stopped for as long as its work takes.
+func TestTheEndLiesBetweenTwoLooksThatAreADayApart(t *testing.T) {
+	s := newScene(t, "auto")
+	for range 5 {
+		var w predict.Wait
+		w.Begin(s.now, predict.Work{Start: s.now, Expect: predict.MaxExpect}, &s.band, &s.estimate, predict.Means{})
+		w.Wake(s.now, false)
+		w.Pending(s.now, s.conditions)
+		done := s.now + predict.MaxExpect + int64(ms)
+		_, end := w.Done(done, &s.estimate)
+		require.True(t, s.now <= end && end <= done, "it ended after %v", time.Duration(end-s.now))
+		s.now = done
+	}
+}

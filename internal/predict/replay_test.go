@@ -160,6 +160,56 @@ func TestLatenessWinsAndWhatIsOutOfReachIsReported(t *testing.T) {
 	require.InEpsilon(t, float64(410*us), float64(h.unmet[0].Late), 0.2)
 }
 
+// bursts is cycles of so many short steps, the last of which follows a pause.
+func bursts(cycles, n int, pause time.Duration) []workload.Step {
+	return slices.Repeat(append(steady(n-1, 100*us), workload.Step{Before: pause, Length: 100 * us}), cycles)
+}
+
+func TestACPUObjectiveIsReportedByWhatItReachesOnceSettled(t *testing.T) {
+	for _, c := range []struct {
+		plan  string
+		steps []workload.Step
+		unmet bool
+	}{
+		// The last wait before each review is a cheap one.
+		{"auto:cpu=0.003", bursts(100, 10, 3*ms), true},
+		{"auto:cpu=0.003", bursts(20, 50, 30*ms), true},
+		{"auto:cpu=0.01", slices.Repeat(append(steady(9, 300*us), steady(1, 10*ms)...), 100), true},
+		// These overspend only while they settle.
+		{"auto:cpu=0.02", bursts(200, 10, 3*ms), false},
+		{"auto:cpu=0.0135", slices.Repeat(append(steady(9, 300*us), steady(1, 10*ms)...), 200), false},
+	} {
+		h := newVirtualHost(t, c.plan)
+		h.run(c.steps)
+		unmet, began, cpu := h.unmet, h.now, time.Duration(0)
+		for _, r := range h.run(c.steps).reports {
+			cpu += r.CPU
+		}
+		cores := float64(cpu) / float64(h.now-began)
+		require.Equal(t, c.unmet, cores > h.band.CPU, "%s takes %v", c.plan, cores)
+		if !c.unmet {
+			assert.Empty(t, h.unmet, c.plan)
+		} else if assert.Len(t, unmet, 1, c.plan) {
+			assert.InEpsilon(t, cores, unmet[0].CPU, 0.1, c.plan)
+		}
+	}
+}
+
+// dearNaps is a spell in which naps take much CPU time, and then one deep sleep.
+func (h *host) dearNaps() {
+	for range 1000 {
+		h.observe(int64(50*us), int64(5*us), int64(300*us))
+	}
+	h.observe(int64(ms), int64(30*us), int64(deepCost))
+}
+
+func TestNapsAreTriedAgainAfterASpellInWhichTheyWereDear(t *testing.T) {
+	h := newVirtualHost(t, "auto")
+	h.dearNaps()
+	h.run(steady(500, 300*us))
+	require.Less(t, h.run(steady(50, 300*us)).cores, 0.2)
+}
+
 func TestReportsBoundTheLatenessAndAddUpToTheCPU(t *testing.T) {
 	h := newVirtualHost(t, "auto")
 	began := h.now

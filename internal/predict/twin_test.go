@@ -33,7 +33,7 @@ func TestTheCRuleDecidesTheSame(t *testing.T) {
 	for range 10 {
 		programs = append(programs, anyHistory(random))
 	}
-	programs = append(programs, steady(1100, 300*us))
+	programs = append(programs, steady(1100, 300*us), bursts(110, 10, 3*ms))
 
 	for i, text := range []string{"auto", "auto:cpu=0.01", "auto:late_us=2000", "auto:late_us=150,cpu=0.002", "auto:late_us=60"} {
 		var calls, answers bytes.Buffer
@@ -45,6 +45,9 @@ func TestTheCRuleDecidesTheSame(t *testing.T) {
 				h.slowTimers = 70 * us
 			}
 			h.record('i', int64(h.band.Late), int64(math.Round(h.band.CPU*1e6)), 0)
+			if (i+j)%9 == 8 {
+				h.dearNaps()
+			}
 			if h.band.Late > 0 || h.slowTimers > 0 { // these look far more often
 				steps = lasting(30*ms, steps)
 			} else if i > 0 {
@@ -157,6 +160,15 @@ func TestTheCRuleDecidesTheSameOnHostileCalls(t *testing.T) {
 		h.calls, h.answers = &calls, &answers
 		h.hostile(t, rand.New(rand.NewPCG(seed, 7)), false)
 	}
+	requireSame(t, build(t, "twin.c"), &calls, &answers)
+}
+
+func TestTheCRuleDecidesTheSameWhenStoppedForDays(t *testing.T) {
+	var calls, answers bytes.Buffer
+	h := newVirtualHost(t, "auto")
+	h.calls, h.answers, h.slowTimers = &calls, &answers, 72*time.Hour
+	h.record('i', 0, 0, 0)
+	h.run(steady(10, time.Hour))
 	requireSame(t, build(t, "twin.c"), &calls, &answers)
 }
 

@@ -208,7 +208,7 @@ func (w *Wait) cause(now int64) plan.Cause {
 		return plan.OnTime
 	case now-w.due > late/2:
 		return plan.LateWakeup
-	case w.report.Armed && w.signalled:
+	case w.report.Armed && w.signalled && w.band.Park != plan.Flag:
 		return plan.SlowBell
 	}
 	return plan.Surprise

@@ -58,6 +58,7 @@
 #define MOST_HASTE (4 * THRIFT_UNIT)
 #define REVIEW_WAITS 1000
 #define REVIEW_MISSES 20
+#define REVIEW_THRIFTY 250
 
 // rule.go
 #define LEAST_NAP (5 * US)
@@ -255,6 +256,7 @@ static int64_t spent_on(const struct rule_waiter *h, int kind) {
 static void forgive(struct rule_waiter *h) {
     int kind = kind_of(h, SHALLOW);
     if (h->overshoot[kind] > FIRST_NAP_LATE) h->overshoot[kind] -= h->overshoot[kind] / 128;
+    if (!h->cost[kind]) kind = WARM_NAP;
     if (h->cost[kind] > FIRST_NAP_COST) h->cost[kind] -= h->cost[kind] / 128;
 }
 
@@ -452,14 +454,14 @@ static int64_t likely_end(const struct rule_wait *w, int64_t now) {
     int64_t lo = w->seen;
     if (now - lo <= 2 * LEAST_NAP) return (lo + now) / 2;
     int64_t p = min(w->surprise * min(now - lo, w->scale) / (w->scale + now - w->origins[0]), CERTAIN) + 1;
-    int64_t sum = p * ((now - lo) / 2 / 64);
+    int64_t unit = max(64, (now - lo) >> 36), sum = p * ((now - lo) / 2 / unit);
     for (const struct rule_span *s = w->spans; s < w->spans + w->count; s++) {
         int64_t from = max(s->from, lo), to = min(s->to, now);
         if (from >= to) continue;
         p += mass(s, from, to);
-        sum += mass(s, from, to) * (((from + to) / 2 - lo) / 64);
+        sum += mass(s, from, to) * (((from + to) / 2 - lo) / unit);
     }
-    return lo + sum / p * 64;
+    return lo + sum / p * unit;
 }
 
 static void settle(struct rule_waiter *o, int64_t late, int64_t cpu, int64_t elapsed, bool hidden) {
@@ -483,8 +485,11 @@ static void settle(struct rule_waiter *o, int64_t late, int64_t cpu, int64_t ela
         int64_t allowed = elapsed / US * o->cpu_ppm / (MILLION / US);
         int64_t over = (cpu - allowed * 7 / 8) * THRIFT_UNIT / max(max(allowed, THRIFT_SPAN * o->cpu_ppm / MILLION), 1);
         o->thrift = clamp(o->thrift + min(over, 2 * THRIFT_UNIT), 0, MOST_THRIFT);
-        o->spent += cpu;
-        o->allowed += allowed;
+        if (o->thrifty > 0 || o->thrift == MOST_THRIFT) {
+            o->thrifty++;
+            o->spent += cpu;
+            o->allowed += allowed;
+        }
     }
     o->haste = min(o->haste, o->thrift + MOST_HASTE);
 }
@@ -508,8 +513,10 @@ bool rule_review(struct rule_waiter *o, struct rule_unmet *unmet) {
     *unmet = (struct rule_unmet){0};
     if (o->waits < REVIEW_WAITS && o->misses < REVIEW_MISSES) return false;
     if (o->misses * 100 > o->waits) unmet->late_ns = max(o->reached, o->late_ns + US);
-    if (o->thrift == MOST_THRIFT && o->spent > o->allowed)
-        unmet->cpu_ppm = o->spent * 1000 / max(o->allowed, 1) * o->cpu_ppm / 1000;
-    o->waits = o->misses = o->spent = o->allowed = 0;
+    if (o->thrifty >= REVIEW_THRIFTY) {
+        if (o->spent > o->allowed) unmet->cpu_ppm = o->spent * 1000 / max(o->allowed, 1) * o->cpu_ppm / 1000;
+        o->thrifty = o->spent = o->allowed = 0;
+    }
+    o->waits = o->misses = 0;
     return unmet->late_ns || unmet->cpu_ppm;
 }

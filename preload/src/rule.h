@@ -58,7 +58,7 @@ struct rule_point {
 struct rule_waiter {
     int64_t late_ns, cpu_ppm;
     int64_t owed, thrift, haste, returned;
-    int64_t waits, misses, reached, spent, allowed;
+    int64_t waits, misses, reached, thrifty, spent, allowed;
     int64_t overshoot[RULE_SLEEP_CLASSES], cost[3], cold, sleeps;
 };
 
