@@ -2,9 +2,11 @@ package workload
 
 import (
 	"bufio"
+	"bytes"
 	"errors"
 	"fmt"
 	"io"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -47,13 +49,17 @@ var columns = []string{"at_us", "waited_us", "call", "on", "launches", "since_fi
 func ReadTrace(in io.Reader) ([]Step, error) {
 	var t trace
 	lines, n := bufio.NewScanner(in), 1
+	lines.Split(scanLines)
 	for ; lines.Scan(); n++ {
-		if err := t.read(lines.Text()); err != nil {
+		if err := t.read(n, lines.Text()); err != nil {
 			return nil, errs.New(gpuring.ErrInvalid, "line %d: %w", n, err)
 		}
 	}
 	if err := lines.Err(); err != nil {
 		return nil, errs.New(gpuring.ErrInvalid, "line %d: %w", n, err)
+	}
+	if t.doubt != nil && !t.decimal {
+		return nil, t.doubt
 	}
 	if !slices.ContainsFunc(t.steps, func(s Step) bool { return s.Length > 0 }) {
 		return nil, errs.New(gpuring.ErrInvalid, "line %d: the trace ends with no wait for any work", n)
@@ -61,18 +67,49 @@ func ReadTrace(in io.Reader) ([]Step, error) {
 	return t.steps, nil
 }
 
+// scanLines is bufio.ScanLines, for which a lone CR ends a line too.
+func scanLines(data []byte, atEOF bool) (int, []byte, error) {
+	if i := bytes.IndexAny(data, "\r\n"); i >= 0 && i+1 < len(data) && data[i] == '\r' && data[i+1] != '\n' {
+		return i + 1, data[:i], nil
+	}
+	return bufio.ScanLines(data, atEOF)
+}
+
+var (
+	failedCell = regexp.MustCompile(`^#(N/A|[A-Z/0]+[!?])\t`) // a spreadsheet's error, which is no comment
+	thousands  = regexp.MustCompile(`^[1-9][0-9]{0,2}\.[0-9]{3}$`)
+)
+
 type trace struct {
 	places       []int // of the columns in a line
 	width        int
 	steps        []Step
 	kinds        map[string]int
 	began, ended time.Duration // the last wait
+	doubt        error         // of the first number whose point may separate thousands
+	decimal      bool          // another number shows that it does not
 }
 
-func (t *trace) read(line string) error {
-	fields := strings.Fields(strings.TrimPrefix(line, "\ufeff"))
+// split returns no fields for a blank line or a comment.
+func (t *trace) split(line string) []string {
+	line = strings.TrimPrefix(line, "\ufeff")
+	fields := strings.Fields(line)
+	if len(fields) == 0 || fields[0][0] == '#' && !failedCell.MatchString(line) {
+		return nil
+	}
+	if len(fields) != t.width && strings.Count(line, "\t") == t.width-1 { // a cell is empty, or has a space
+		fields = strings.Split(line, "\t")
+	}
+	for i, field := range fields {
+		fields[i] = strings.Trim(field, `" `)
+	}
+	return fields
+}
+
+func (t *trace) read(n int, line string) error {
+	fields := t.split(line)
 	switch {
-	case len(fields) == 0 || fields[0][0] == '#':
+	case len(fields) == 0:
 		return nil
 	case t.places == nil:
 		return t.header(fields)
@@ -87,6 +124,11 @@ func (t *trace) read(line string) error {
 		v, err := strconv.ParseFloat(text, 64)
 		if err != nil || !(0 <= v && v <= maxMicros) {
 			return fmt.Errorf("%s needs a number from 0 to %g; found %.40q", columns[column], maxMicros, text)
+		}
+		if !thousands.MatchString(text) {
+			t.decimal = t.decimal || strings.Contains(text, ".")
+		} else if t.doubt == nil {
+			t.doubt = errs.New(gpuring.ErrInvalid, "line %d: the point in %q may separate thousands or decimals; leave it out, or write %[2]s0", n, text)
 		}
 		values[column] = time.Duration(v * float64(us))
 	}

@@ -35,6 +35,11 @@ func TestATraceAsSavedByAnyToolGivesItsSteps(t *testing.T) {
 		clean,
 		"\ufeff# recorded on an H200\r\n" + strings.ReplaceAll(strings.ToUpper(clean), "\n", " \r\n\r\n"),
 		strings.ReplaceAll(strings.TrimSpace(strings.Replace(clean, "500", "500.0", 1)), "\t", "   "),
+		strings.ReplaceAll(clean, "\n", "\r"),
+		`"` + strings.NewReplacer("\t", "\"\t\"", "\n", "\"\n\"").Replace(strings.TrimSpace(clean)) + `"`,
+		strings.ReplaceAll(clean, "\t1\n", "\tforward pass\n"),
+		strings.ReplaceAll(clean, "\t0\n", "\t\n") + "\t\t\t\t\t\t\n#9\t9\tcopy\t0\t7\t1\t1\n",
+		strings.NewReplacer("\t500\t", "\t500.000\t", "90000", "90000.000").Replace(clean),
 	} {
 		steps, err := workload.ReadTrace(strings.NewReader(text))
 		require.NoError(t, err)
@@ -59,6 +64,11 @@ func TestAMalformedTraceIsRefusedWithItsLine(t *testing.T) {
 		header + "5\t1\tkernel\t0\t7\t100\t1":    "line 2: call needs",
 		header + "5\t9e9\tcopy\t0\t7\t100\t1":    "line 2: the work lasts",
 		header + good + "4\t1\tcopy\t0\t7\t1\t1": "line 3: at_us is less",
+		header + good + "#REF!" + good[1:]:       `line 3: at_us needs a number from 0 to 1e+12; found "#REF!"`,
+		header + good + "#N/A" + good[1:]:        "line 3: at_us needs a number",
+		header + good + "14.411" + good[1:]:      `line 3: the point in "14.411" may`,
+		header + good + "6\t\tcopy\t0\t7\t1\t1":  `line 3: waited_us needs a number from 0 to 1e+12; found ""`,
+		header + "\r\n\r\r\nx":                   "line 5: ",
 		header + strings.Repeat("x", 1<<20):      "line 2: ",
 	} {
 		_, err := workload.ReadTrace(strings.NewReader(text))
