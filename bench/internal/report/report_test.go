@@ -48,6 +48,22 @@ func TestRowsAreMediansAndRatiosAreTakenByRound(t *testing.T) {
 	require.Nil(t, NewRow(load.Scenario{}, "wait", turns("epoll", 1), nil).VsSpin)
 }
 
+func TestStatisticsThatSayNothingAreLeftOut(t *testing.T) {
+	replies := turns("epoll", 1, 1, 1)
+	row := func(counts ...[20]uint64) Row {
+		for i := range replies {
+			replies[i].Counters.Lateness.Counts = counts[i]
+		}
+		return NewRow(load.Scenario{}, "wait", replies, nil)
+	}
+	none, usual, beyond := [20]uint64{}, [20]uint64{5: 4}, [20]uint64{19: 4}
+	uncounted := row(none, none, none) // as under the plan block
+	require.Nil(t, uncounted.StatsLate)
+	require.Nil(t, uncounted.StatsCores)
+	require.Nil(t, row(usual, beyond, beyond).StatsLate)
+	require.Equal(t, new(50.0), row(usual, beyond, usual).StatsLate)
+}
+
 func TestSavedRowsReadBack(t *testing.T) {
 	var saved bytes.Buffer
 	require.NoError(t, WriteJSON(&saved, sample()))

@@ -15,6 +15,7 @@ import (
 	"github.com/gpuring/gpuring/bench/internal/load"
 	"github.com/gpuring/gpuring/bench/internal/method"
 	"github.com/gpuring/gpuring/bench/internal/worker"
+	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/internal/errs"
 )
 
@@ -88,8 +89,13 @@ func NewRow(s load.Scenario, methodName string, turns, spin []worker.Reply) Row 
 	}
 	if r.ours() {
 		r.Wakeups = perSecond(func(t worker.Reply) float64 { return float64(t.Counters.Wakeups) })
-		r.StatsCores = perSecond(func(t worker.Reply) float64 { return t.Counters.WaitingCPU.Seconds() })
-		r.StatsLate = over(func(_ int, t worker.Reply) float64 { return micros(t.Counters.Lateness.Quantile(0.99)) })
+		// The statistics count no wait in idle or under the plan block, and their last bucket has no bound.
+		if late := over(func(_ int, t worker.Reply) float64 { return micros(t.Counters.Lateness.Quantile(0.99)) }); *late > 0 {
+			r.StatsCores = perSecond(func(t worker.Reply) float64 { return t.Counters.WaitingCPU.Seconds() })
+			if *late <= micros(slices.Max(gpu.LatenessBounds())) {
+				r.StatsLate = late
+			}
+		}
 		r.LoopShare = over(func(_ int, t worker.Reply) float64 {
 			return float64(t.Counters.ByLoop) / float64(t.Counters.ByLoop+t.Counters.ByCallers)
 		})
