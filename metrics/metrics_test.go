@@ -9,6 +9,8 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -22,6 +24,7 @@ import (
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/gpu/sim"
 	"github.com/gpuring/gpuring/internal/testing/rig"
+	"github.com/gpuring/gpuring/plan"
 	"github.com/gpuring/gpuring/reactor"
 )
 
@@ -245,6 +248,57 @@ func TestScrapesFollowADeviceFromHealthyToLost(t *testing.T) {
 		`device_waits_total{device="a",result="failed"}`: 1,
 		`device_health{device="sim:1",state="closed"}`:   1,
 	})
+}
+
+func TestScrapesBesideWaitsLoseNoCount(t *testing.T) {
+	const streams, steps = 4, 50
+	r, err := reactor.New(reactor.Options{Logger: slog.New(slog.DiscardHandler)})
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, r.Close(rig.Context(t))) })
+	var reports atomic.Int64
+	dev, err := sim.OpenWith(r, 0, gpu.Options{
+		Plan: plan.MustParse("auto:late_us=1,cpu=0.001"), OnReport: func(string, plan.Report) { reports.Add(1) },
+	})
+	require.NoError(t, err)
+	reg, ctx := registry(Device("d", dev)), rig.Context(t)
+	var waiters sync.WaitGroup
+	for i := range streams {
+		s, err := dev.NewStream()
+		require.NoError(t, err)
+		waiters.Go(func() {
+			for n := range steps {
+				assert.NoError(t, sim.Work(s, 200*time.Microsecond))
+				m, err := s.Mark(dev.Point(strconv.Itoa(n%5)), gpu.Rows(n))
+				if assert.NoError(t, err) && i%2 == 0 {
+					assert.NoError(t, m.Wait(ctx))
+				} else {
+					assert.NoError(t, <-m.Chan())
+				}
+			}
+		})
+	}
+	counted := func() (waits float64) {
+		for series, value := range samples(t, reg) {
+			if strings.HasPrefix(series, "device_lateness_seconds_count") {
+				waits += value
+			}
+		}
+		return waits
+	}
+	ended := make(chan struct{})
+	go func() { waiters.Wait(); close(ended) }()
+	for last, running := 0.0, true; running; {
+		select {
+		case <-ended:
+			running = false
+		default:
+		}
+		waits := counted()
+		assert.GreaterOrEqual(t, waits, last)
+		last = waits
+	}
+	require.Positive(t, reports.Load())
+	require.EqualValues(t, reports.Load(), counted())
 }
 
 func TestOneRegistryHoldsManyButNoNameTwice(t *testing.T) {
