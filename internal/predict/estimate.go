@@ -12,6 +12,11 @@ const (
 	window     = 16          // the most samples that +predict can ask for
 	firstScale = 300 * us    // the length that is presumed where nothing is known
 	mostScale  = 60_000 * ms // keeps products within 64 bits
+
+	// The mean length takes hundreds of waits to forget a very long one. So it
+	// starts again once it is staleScale times the longest of the last recentWaits.
+	staleScale  = 8
+	recentWaits = history / 2
 )
 
 // MaxExpect is the longest length that may be told.
@@ -78,6 +83,9 @@ func (e *Estimate) learn() {
 	e.scale += (min(l.end-l.origins[0], mostScale) - e.scale) / min(e.waits, scoreGain)
 	for i, origin := range l.origins {
 		e.tracks[i].learn(l.pending-origin, l.done-origin, l.done-origin, e.waits)
+	}
+	if recent := e.tracks[0].longestOfLate(); e.scale > staleScale*recent {
+		e.scale = recent
 	}
 	if t := e.told; l.told > 0 {
 		t.waits++

@@ -67,6 +67,21 @@ func TestAfterAnyHistoryASteadyLengthIsLearntWithinFiftyWaits(t *testing.T) {
 	}
 }
 
+// A CPU objective sleeps for up to the usual length, which one long wait moves far.
+func TestOneVeryLongWaitIsForgottenWithinFiftyWaits(t *testing.T) {
+	for _, text := range []string{"auto:cpu=0.01", "auto:cpu=0.002"} {
+		for _, length := range []time.Duration{300 * us, 2 * ms} {
+			h := newVirtualHost(t, text)
+			h.run(steady(500, length))
+			before := h.run(steady(50, length))
+			h.run(steady(1, 20*time.Second))
+			h.run(steady(49, length))
+			after := h.run(steady(50, length))
+			assert.Less(t, 1-after.speed, 1.25*(1-before.speed)+0.001, "%v under %s", length, text)
+		}
+	}
+}
+
 // Where nothing spins, no look falls just before the end unless the rule seeks one.
 func TestWorkThatGetsShorterIsFollowedWithoutSpinning(t *testing.T) {
 	for _, c := range []predict.Conditions{{Streams: 1}, {Streams: 64, MaySpin: true}} {

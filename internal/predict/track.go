@@ -143,6 +143,17 @@ func (m *mode) follow(lo, hi int64) int64 {
 	return length
 }
 
+// longestOfLate returns the length of the longest mode of the last recentWaits.
+func (t *track) longestOfLate() int64 {
+	longest := leastReach
+	for i := range t.count {
+		if m := &t.modes[i]; bits.TrailingZeros64(m.seen) < recentWaits {
+			longest = max(longest, m.length)
+		}
+	}
+	return longest
+}
+
 // odds gives each mode its probability of coming next. It starts from how often
 // each came, and then leans on what followed the same one, two or more
 // modes before, as far as that was always the same.

@@ -33,7 +33,7 @@ func TestTheCRuleDecidesTheSame(t *testing.T) {
 	for range 10 {
 		programs = append(programs, anyHistory(random))
 	}
-	programs = append(programs, steady(1100, 300*us), bursts(110, 10, 3*ms))
+	programs = append(programs, steady(1100, 300*us), bursts(110, 10, 3*ms), append(steady(1, 200*ms), steady(60, 100*us)...))
 
 	for i, text := range []string{"auto", "auto:cpu=0.01", "auto:late_us=2000", "auto:late_us=150,cpu=0.002", "auto:late_us=60"} {
 		var calls, answers bytes.Buffer

@@ -31,6 +31,8 @@
 // estimate.go
 #define FIRST_SCALE (300 * US)
 #define MOST_SCALE (60000 * MS)
+#define STALE_SCALE 8
+#define RECENT_WAITS (HISTORY / 2)
 
 // host.go
 #define SHALLOW (180 * US)
@@ -151,6 +153,13 @@ static void learn_track(struct rule_track *t, int64_t lo, int64_t hi, int64_t n)
     t->score += (256 * bit_length(doubt + US) - t->score) / min(n, SCORE_GAIN);
 }
 
+static int64_t longest_of_late(const struct rule_track *t) {
+    int64_t longest = LEAST_REACH;
+    for (int i = 0; i < t->count; i++)
+        if (__builtin_ctzll(t->modes[i].seen) < RECENT_WAITS) longest = max(longest, t->modes[i].length);
+    return longest;
+}
+
 static void learn(struct rule_point *p) {
     struct rule_lesson *l = &p->lesson;
     if (!l->done) return;
@@ -158,6 +167,8 @@ static void learn(struct rule_point *p) {
     p->scale += (min(l->end - l->origins[0], MOST_SCALE) - p->scale) / min(p->waits, SCORE_GAIN);
     for (int i = 0; i < RULE_ORIGINS; i++)
         learn_track(&p->tracks[i], l->pending - l->origins[i], l->done - l->origins[i], p->waits);
+    int64_t recent = longest_of_late(&p->tracks[0]);
+    if (p->scale > STALE_SCALE * recent) p->scale = recent;
     l->done = 0;
 }
 
