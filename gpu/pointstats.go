@@ -18,7 +18,7 @@ import (
 
 // PointStats is what waiting has cost at the points of one name. It only grows.
 // It counts each watched mark that ended with its work done, and each Sync of an
-// idle stream, but nothing under the plan "block".
+// idle stream, but no blocked caller under the plan "block".
 type PointStats struct {
 	Name     string // "" for marks with no point
 	Waits    uint64
