@@ -69,7 +69,7 @@ func (w *flagPredict) wait(slot int) error {
 				hwpark.Pause()
 			}
 		} else if left := step.At - sys.Now(); left > 0 {
-			nanosleep(left) // after a signal the next step sleeps the rest
+			w.s.nanosleep(left) // after a signal the next step sleeps the rest
 		}
 	}
 }

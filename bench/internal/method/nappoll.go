@@ -3,6 +3,7 @@ package method
 import (
 	"runtime"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -27,7 +28,7 @@ func (w napPoll) wait(slot int) error {
 		if done, err := w.s.driver.Query(w.s.events[slot]); done || err != nil {
 			return err
 		}
-		nanosleep(int64(pollNap))
+		w.s.nanosleep(int64(pollNap))
 	}
 }
 
@@ -43,8 +44,14 @@ func (exactThread) own() (release func()) {
 	}
 }
 
-// nanosleep may end early, after a signal.
-func nanosleep(ns int64) {
+// nanosleep may end early, after a signal. A plain system call keeps the runtime's
+// monitor thread busy, which doubles a nap's CPU. Our own sleeps avoid that, so the
+// rivals' do too: by a raw call, where no other stream needs the processor meanwhile.
+func (s *rawStream) nanosleep(ns int64) {
 	span := unix.NsecToTimespec(ns)
-	_ = unix.Nanosleep(&span, nil)
+	if s.ownsProcessor {
+		_, _, _ = unix.RawSyscall(unix.SYS_NANOSLEEP, uintptr(unsafe.Pointer(&span)), 0, 0)
+	} else {
+		_ = unix.Nanosleep(&span, nil)
+	}
 }

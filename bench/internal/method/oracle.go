@@ -35,9 +35,9 @@ func (w *oracle) launched(slot int, length time.Duration) {
 func (w *oracle) wait(slot int) error {
 	for left := w.ends[slot] - sys.Now(); left > 2*oracleMargin; left = w.ends[slot] - sys.Now() {
 		if left > oracleFar {
-			nanosleep(left - oracleFar/10)
+			w.s.nanosleep(left - oracleFar/10)
 		} else {
-			nanosleep(min(left-oracleMargin, oracleNap))
+			w.s.nanosleep(min(left-oracleMargin, oracleNap))
 		}
 	}
 	for looks := 0; ; looks++ {

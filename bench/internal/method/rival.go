@@ -1,6 +1,7 @@
 package method
 
 import (
+	"runtime"
 	"time"
 
 	"github.com/gpuring/gpuring/bench/internal/load"
@@ -32,6 +33,8 @@ type rawStream struct {
 	depth  int
 	launch driver.Launch
 	events [load.MaxDepth]driver.Event
+
+	ownsProcessor bool // Go has one for each stream, and one to spare
 }
 
 func (d *Device) prepareRival(s load.Scenario) (Runner, error) {
@@ -39,6 +42,7 @@ func (d *Device) prepareRival(s load.Scenario) (Runner, error) {
 	for i := range streams {
 		one := [3]uint32{1, 1, 1}
 		stream := &rawStream{Device: d, depth: s.Depth, launch: driver.Launch{Function: d.busy, Grid: one, Block: one, NumArgs: 3}}
+		stream.ownsProcessor = s.Streams < runtime.GOMAXPROCS(0)
 		var err error
 		if stream.handle, err = d.newStream(); err != nil {
 			return nil, err
