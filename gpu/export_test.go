@@ -17,6 +17,14 @@ func Looped(m Mark) bool {
 	return m.stream.cursors[byLoop].waits > 0
 }
 
+// LookedAt reports whether a wait on m's stream has had its first look. A mark that
+// somebody else finds done before that has no report.
+func LookedAt(m Mark) bool {
+	m.stream.mu.Lock()
+	defer m.stream.mu.Unlock()
+	return m.stream.cursors[byLoop].begun || m.stream.cursors[bySeat].begun
+}
+
 // QuerySlots is how many queries can be inside a device's driver.
 var QuerySlots = bits.OnesCount64(querySlots)
 
@@ -37,3 +45,6 @@ func InBlockedCaller() bool { return bytes.Contains(debug.Stack(), []byte("(*blo
 
 // SeemsStuck reports whether waits now keep out of d's driver.
 func SeemsStuck(d *Device) bool { return d.seemsStuck(d.loop.Now(), waitDoubt) }
+
+// QuerySeemsStuck is SeemsStuck for the query of a wait, and not of the watchdog.
+func QuerySeemsStuck(d *Device) bool { return d.limiter.oldest(querySlots, d.loop.Now()) >= waitDoubt }

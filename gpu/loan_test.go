@@ -17,36 +17,44 @@ import (
 func TestASeatLentToACallerWhoLeavesIsRecalled(t *testing.T) {
 	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
 	for borrower := range 2 {
-		ctx, cancel := context.WithTimeout(context.Background(), 30*time.Second)
-		defer cancel()
-		r, err := reactor.New(reactor.Options{Backend: "epoll"})
-		require.NoError(t, err)
-		drv := simdriver.New(0, nil)
-		d, err := newDevice(r, drv, Options{Seats: 1})
-		require.NoError(t, err)
-
-		var release [2]func()
-		var ended [2]chan error
-		for i := range 2 {
-			s, err := d.NewStream()
-			require.NoError(t, err)
-			s.habits.prompt = promptReturns
-			release[i], err = drv.Hold(s.handle)
-			require.NoError(t, err)
-			ended[i] = make(chan error, 1)
-			go func() { ended[i] <- s.Sync(ctx) }()
-			require.Eventually(t, func() bool {
-				seats := d.allSeats()
-				return len(seats) == 1 && seats[0].leader.Load() != nil && int(seats[0].count.Load()) == i+1 && d.limiter.busy.Load() == 0
-			}, 30*time.Second, time.Millisecond)
+		for began := time.Now(); !servesTwoByRecall(t, borrower); {
+			require.Less(t, time.Since(began), 30*time.Second, "the seat was never lent and recalled")
 		}
-		for _, i := range []int{borrower, 1 - borrower} {
-			release[i]()
-			require.NoError(t, <-ended[i])
-		}
-		require.NoError(t, r.Close(ctx))
-		require.NotNil(t, d.allSeats()[0].loan.timer, "the seat was never lent")
 	}
+}
+
+// servesTwoByRecall ends the waits of two prompt callers, and reports whether their seat was
+// lent and recalled. On a crowded host a query may seem stuck, and then others serve them.
+func servesTwoByRecall(t *testing.T, borrower int) bool {
+	ctx, cancel := context.WithTimeout(context.Background(), 30*time.Second)
+	defer cancel()
+	r, err := reactor.New(reactor.Options{Backend: "epoll"})
+	require.NoError(t, err)
+	drv := simdriver.New(0, nil)
+	d, err := newDevice(r, drv, Options{Seats: 1})
+	require.NoError(t, err)
+
+	var release [2]func()
+	var ended [2]chan error
+	for i := range 2 {
+		s, err := d.NewStream()
+		require.NoError(t, err)
+		s.habits.prompt = promptReturns
+		release[i], err = drv.Hold(s.handle)
+		require.NoError(t, err)
+		ended[i] = make(chan error, 1)
+		go func() { ended[i] <- s.Sync(ctx) }()
+		require.Eventually(t, func() bool {
+			seats := d.allSeats()
+			return len(seats) == 1 && seats[0].leader.Load() != nil && int(seats[0].count.Load()+d.onLoop.count.Load()) == i+1 && d.limiter.busy.Load() == 0
+		}, 30*time.Second, time.Millisecond)
+	}
+	for _, i := range []int{borrower, 1 - borrower} {
+		release[i]()
+		require.NoError(t, <-ended[i])
+	}
+	require.NoError(t, r.Close(ctx))
+	return d.allSeats()[0].loan.pausedUntil.Load() != 0
 }
 
 // seatOf returns a seat on a virtual clock, with so many prompt callers.

@@ -372,10 +372,14 @@ func TestAutoSideStreamsNeverOutnumberTheQueues(t *testing.T) {
 		}
 		rig.Eventually(t, "the waits were long", func() bool { return c.Device.Stats().OldestWait > 50*time.Millisecond })
 		open()
-		bells := 0
 		for _, result := range results {
 			require.NoError(t, rig.Receive(t, result))
-			if rig.Receive(t, armed) {
+		}
+		require.NoError(t, c.Reactor.Close(rig.Context(t)))
+		require.NotEmpty(t, armed) // a mark that ended before its first look has no report, and no bell
+		bells := 0
+		for len(armed) > 0 {
+			if <-armed {
 				bells++
 			}
 		}

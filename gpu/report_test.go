@@ -44,7 +44,9 @@ func TestAReportThatNeverReturnsTakesOnlyItsOwnCaller(t *testing.T) {
 						var s *gpu.Stream
 						s, opens[i] = c.gated()
 						results[i] = make(chan error, 1)
-						c.goWait(context.Background(), c.Mark(s), results[i])
+						m := c.Mark(s)
+						c.goWait(context.Background(), m, results[i])
+						rig.Eventually(t, "the wait had its first look", func() bool { return gpu.LookedAt(m) })
 					}
 					opens[ended]()
 					rig.Receive(t, entered)

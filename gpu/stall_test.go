@@ -69,7 +69,7 @@ func TestHealthShowsAStalledStreamUntilItMoves(t *testing.T) {
 func TestStallOutlivesItsWaitAndClearsUnwatched(t *testing.T) {
 	eachScene(t, gpu.Options{StallAfter: soon}, func(t *testing.T, c *scene) {
 		s, open := c.gated()
-		requireCode(t, gpuring.ErrTimeout, s.Sync(briefly(t)))
+		requireCode(t, gpuring.ErrTimeout, c.Mark(s).Wait(briefly(t))) // a Sync could time out before it has a mark
 		c.untilHealth(gpuring.ErrStalled)
 		open()
 		c.untilHealth(0)
@@ -165,7 +165,7 @@ func hangQueries(c *scene, m gpu.Mark) (first <-chan error, inside func() int, r
 	} else {
 		first = m.Chan()
 	}
-	rig.Eventually(c.t, "a query hung", func() bool { return inside() > 0 })
+	rig.Eventually(c.t, "its query hung, and the watchdog's", func() bool { return inside() >= 2 && gpu.QuerySeemsStuck(c.Device) })
 	c.untilHealth(gpuring.ErrStuck)
 	return first, inside, resume
 }
