@@ -83,22 +83,24 @@ func TestPostsToABusyLoopCostNoWakeups(t *testing.T) {
 func TestAnIdleLoopDoesNotWake(t *testing.T) {
 	overThreads(t, reactor.Options{}, func(t *testing.T, s *subject) {
 		// Something that polled, even ten times a second, would never be so quiet.
-		// A stray signal only starts the count again.
-		quiet := func() bool {
-			before := s.Stats().Turns
-			time.Sleep(120 * time.Millisecond)
-			return s.Stats().Turns == before
+		// A stray signal, or a loop that is slow to lie down, only starts the count again.
+		const span = 120 * time.Millisecond
+		for _, work := range []func(){
+			func() { require.NoError(t, s.After(time.Millisecond).Wait(s.ctx())) },
+			func() { s.After(time.Hour).Chan(); s.After(time.Millisecond) },
+		} {
+			s.until(func() bool {
+				before := s.Stats()
+				work()
+				time.Sleep(span / 6)
+				turns := s.Stats().Turns
+				time.Sleep(span)
+				quiet := s.Stats().Turns == turns
+				s.settle()
+				after := s.Stats()
+				return quiet && after.Wakeups-before.Wakeups < 10 && after.Asleep-before.Asleep >= span
+			})
 		}
-		require.NoError(t, s.After(time.Millisecond).Wait(s.ctx()))
-		s.until(quiet)
-		s.After(time.Hour).Chan()
-		s.After(time.Millisecond)
-		s.until(quiet)
-
-		s.settle()
-		stats := s.Stats()
-		require.Less(t, stats.Wakeups, uint64(20))
-		require.GreaterOrEqual(t, stats.Asleep, 240*time.Millisecond)
 	})
 }
 

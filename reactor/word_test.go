@@ -2,6 +2,7 @@ package reactor_test
 
 import (
 	"context"
+	"errors"
 	"math"
 	"math/rand/v2"
 	"os"
@@ -127,6 +128,17 @@ func TestWakeWordServesEveryReactor(t *testing.T) {
 	}
 }
 
+// untilSlept is reachKernel for a test that fails if the loop was too late to sleep.
+func untilSlept(t *testing.T, r *reactor.Reactor) {
+	ctx, awake := sourceContext(t), make(chan error, 1)
+	var before uint64
+	require.NoError(t, r.Post(func() { before = r.Stats().Wakeups; awake <- nil }))
+	require.NoError(t, resultOf(t, awake))
+	for r.Stats().Wakeups == before {
+		require.NoError(t, errors.Join(r.After(time.Millisecond).Wait(ctx), ctx.Err()))
+	}
+}
+
 func TestRingWaitsOnTheFutexOnlyWhileAwaited(t *testing.T) {
 	r := sourceReactor(t, "io-uring")
 	if !loop.Of(r).Futexes() {
@@ -141,7 +153,7 @@ func TestRingWaitsOnTheFutexOnlyWhileAwaited(t *testing.T) {
 		results = append(results, w.Reach(1+i%2).Chan())
 	}
 	for value := range 2 {
-		reachKernel(t, r)
+		untilSlept(t, r)
 		atomic.AddUint32(p, 1)
 		require.Equal(t, 1, plainWake(t, p, private), "one futex wait serves all")
 		for i := value; i < len(results); i += 2 {
@@ -152,7 +164,7 @@ func TestRingWaitsOnTheFutexOnlyWhileAwaited(t *testing.T) {
 	reachKernel(t, r)
 	w.Add(1)
 	require.NoError(t, resultOf(t, result))
-	reachKernel(t, r)
+	untilSlept(t, r)
 	require.Zero(t, plainWake(t, p, private))
 }
 
