@@ -18,12 +18,13 @@
 
 #define CU(name, ...) OK(((int (*)())dlsym(cuda, #name))(__VA_ARGS__))
 
-static void *cuda, *context, *busy;
+static void *cuda, *context, *busy, *gate;
 
 static void load_kernel(void) {
   void *module;
   CU(cuModuleLoadData, &module, "any image");
   CU(cuModuleGetFunction, &busy, module, "busy");
+  CU(cuModuleGetFunction, &gate, module, "gate");
 }
 
 static void start_engine(void) {
@@ -50,6 +51,16 @@ static void launch(void *native, int64_t ns) {
   int64_t zero = 0;
   void *args[] = {&ns, &zero, &zero};
   CU(cuLaunchKernel, busy, 1, 1, 1, 1, 1, 1, 0, native, args, NULL);
+}
+
+// Queues work that lasts until the word that it returns is set.
+static _Atomic uint64_t *launch_gate(void *native) {
+  _Atomic uint64_t *word;
+  CU(cuMemHostAlloc, &word, sizeof *word, 2);
+  *word = 0;
+  void *args[] = {&word, (void *)&HOUR};
+  CU(cuLaunchKernel, gate, 1, 1, 1, 1, 1, 1, 0, native, args, NULL);
+  return word;
 }
 
 static void *native_of(gpuring_stream s) {
@@ -420,8 +431,11 @@ static void case_slices(void) {
   FAILS(INVALID, gpuring_sync_slice(s, 0, -1, MS, NULL));
   FAILS(INVALID, gpuring_sync_with(s, 0, -1, MS, NULL));
   FAILS(INVALID, gpuring_record_async(s, 0, 0, NULL));
-  work(s, MS);
-  OK(gpuring_record_async(s, 0, 0, &m));
+  do { // a mark is deferred, and may cover later work, if a busy host holds up its record
+    OK(gpuring_wait(m, -1));
+    work(s, MS);
+    OK(gpuring_record_async(s, 0, 0, &m));
+  } while (m.sequence >> 62 == 1);
   work(s, HOUR);
   OK(gpuring_wait(m, -1));
   FAILS(TIMEOUT, gpuring_sync_slice(s, 0, 0, MS, &m));
@@ -477,15 +491,22 @@ static void case_cuda_held_up(void) {
   size_t n;
   int fd, ended;
   OK(gpuring_queue_new(0, &q, &fd));
-  launch(native_of(s), 500 * MS);
+  _Atomic uint64_t *open = launch_gate(native_of(s));
   launch(native_of(closed), HOUR);
   hold_up_records(1);
   OK(gpuring_sync(new_stream()));
   FAILS(TIMEOUT, gpuring_sync_with(s, 0, 0, MS, &first));
-  OK(gpuring_record_async(s, 0, 0, &second));
+  // Later calls share one mark, but for one whose other thread gets no processor in time.
+  uint64_t newest = 0;
   OK(gpuring_record_async(s, 0, 0, &third));
-  CHECK(first.stream == s && second.sequence == third.sequence);
-  FAILS(BAD_HANDLE, gpuring_wait((gpuring_mark){s, third.sequence + 1}, 0));
+  for (int calls = 0; calls == 0 || second.sequence != third.sequence; calls++) {
+    CHECK(calls < 100);
+    second = third;
+    OK(gpuring_record_async(s, 0, 0, &third));
+    if (third.sequence > newest) newest = third.sequence;
+  }
+  CHECK(first.stream == s);
+  FAILS(BAD_HANDLE, gpuring_wait((gpuring_mark){s, newest + 1}, 0));
   FAILS(TIMEOUT, gpuring_wait(first, MS));
   OK(gpuring_poll(first, &ended));
   CHECK(!ended);
@@ -498,8 +519,10 @@ static void case_cuda_held_up(void) {
   OK(gpuring_watch(q, never, 3));
 
   hold_up_records(0);
+  FAILS(TIMEOUT, gpuring_wait(first, 20 * MS));
+  CHECK(!readable(fd, 0));
+  *open = 1;
   OK(gpuring_wait(first, -1));
-  CU(cuStreamQuery, native_of(s));
   CHECK(readable(fd, -1));
   OK(gpuring_drain(q, &done, 1, &n));
   CHECK(n == 1 && done.token == 2 && done.code == GPURING_OK);

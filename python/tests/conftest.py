@@ -20,6 +20,10 @@ ROOT = Path(__file__).resolve().parents[2]
 STANDIN = ROOT / "build/standin/libcuda.so.1"
 HOUR = 3600
 
+# Seconds for which a call with a timeout, or an await, lets another thread make its mark. On a busy host that thread
+# may take longer, which the library cannot tell from a driver that holds it up.
+PATIENCE = 0.01
+
 os.environ.setdefault("GPURING_LIBRARY", str(ROOT / "build/lib/libgpuring.so"))
 os.environ["GPURING_CUDA_LIBRARY"] = str(STANDIN)
 
@@ -29,6 +33,14 @@ def until(holds):
     while not holds():
         assert time.monotonic() < deadline
         time.sleep(0.001)
+
+
+def leave_a_mark(stream):
+    """Times out on a busy stream of the stand-in, and returns once the library has no call on it left to make."""
+    before = gpuring.stats(0).pending_marks
+    with pytest.raises(gpuring.WaitTimeoutError):
+        gpuring.synchronize(stream, timeout=0)
+    until(lambda: gpuring.stats(0).pending_marks > before)
 
 
 class Wrapper(SimpleNamespace):
@@ -49,14 +61,13 @@ class Engine:
 
     def __init__(self, ordinal=0, own_context=False):
         self.cuda, self.ordinal = ctypes.CDLL(str(STANDIN)), ordinal
-        self.context, module, self.busy = c_void_p(), c_void_p(), c_void_p()
+        self.context, self.module = c_void_p(), c_void_p()
         assert self.cuda.cuInit(0) == 0
         if own_context:
             assert self.cuda.cuCtxCreate_v2(byref(self.context), 0, ordinal) == 0
         else:
             assert self.cuda.cuDevicePrimaryCtxRetain(byref(self.context), ordinal) == 0
-        self.call("cuModuleLoadData", byref(module), b"any image")
-        self.call("cuModuleGetFunction", byref(self.busy), module, b"busy")
+        self.call("cuModuleLoadData", byref(self.module), b"any image")
 
     def status(self, name, *arguments):
         assert self.cuda.cuCtxSetCurrent(self.context) == 0
@@ -87,10 +98,22 @@ class Engine:
             for symbol in symbols:
                 self.cuda.standin_hang(symbol.encode(), 0)
 
+    def launch(self, raw, name, *arguments):
+        kernel, values = c_void_p(), [c_uint64(argument) for argument in arguments]
+        pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
+        self.call("cuModuleGetFunction", byref(kernel), self.module, name)
+        self.call("cuLaunchKernel", kernel, 1, 1, 1, 1, 1, 1, 0, c_void_p(raw), pointers, None)
+
     def work(self, raw, seconds):
-        values = [c_uint64(int(seconds * 1e9)), c_uint64(), c_uint64()]
-        pointers = (c_void_p * 3)(*map(ctypes.addressof, values))
-        self.call("cuLaunchKernel", self.busy, 1, 1, 1, 1, 1, 1, 0, c_void_p(raw), pointers, None)
+        self.launch(raw, b"busy", int(seconds * 1e9), 0, 0)
+
+    def gate(self, stream):
+        """Queues work that lasts until the function that it returns is called."""
+        word = c_void_p()
+        self.call("cuMemHostAlloc", byref(word), ctypes.c_size_t(8), 2)
+        ctypes.memset(word, 0, 8)
+        self.launch(stream.cuda_stream, b"gate", word.value, HOUR * 10**9)
+        return lambda: ctypes.memset(word, 1, 1)
 
     def stream(self):
         raw = c_void_p()

@@ -5,17 +5,29 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import HOUR, until
+from conftest import HOUR, PATIENCE, until
 
 import gpuring
 from gpuring import sim
 
 
+async def marked(stream, seconds, **options):
+    """Queues work, and returns a future whose mark was made within its call. Only a quick call proves that."""
+    for _ in range(1000):
+        stream.work(seconds)
+        began = time.monotonic()
+        future = gpuring.synchronize_async(stream, **options)
+        if time.monotonic() - began < PATIENCE:
+            return future
+        future.cancel()
+        await gpuring.synchronize_async(stream)
+    pytest.fail("every call waited out its patience")
+
+
 def test_a_future_covers_only_earlier_work(gpu):
     async def main():
         stream, began = gpu.stream(), time.monotonic()
-        stream.work(0.02)
-        first = gpuring.synchronize_async(stream, point="decode", rows=3, timeout=HOUR)
+        first = await marked(stream, 0.02, point="decode", rows=3, timeout=HOUR)
         stream.work(HOUR)
         second = gpuring.synchronize_async(stream)
         await first
@@ -42,7 +54,7 @@ def test_cancel_and_timeout_end_the_wait(gpu):
 def test_finished_work_does_not_time_out(gpu):
     async def main():
         stream = gpu.stream()
-        wait = gpuring.synchronize_async(stream, timeout=0)
+        wait = await marked(stream, 0, timeout=0)
         gpuring.synchronize(stream)
         assert await wait is None
 

@@ -3,12 +3,12 @@
 import asyncio
 import ctypes
 import gc
-import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import HOUR, Wrapper, until
+from conftest import HOUR, PATIENCE, Wrapper, until
 
 import gpuring
 
@@ -21,6 +21,10 @@ def held_up(engine):
     return engine.holding_up(*HELD_UP)
 
 
+def records_held_up(engine):
+    return sum(engine.cuda.standin_hung(symbol.encode()) for symbol in HELD_UP)
+
+
 def times_out(*stream, timeout=0.01):
     with pytest.raises(gpuring.WaitTimeoutError):
         gpuring.synchronize(*stream, timeout=timeout)
@@ -29,8 +33,18 @@ def times_out(*stream, timeout=0.01):
 @pytest.mark.parametrize("timeout", [None, 0, HOUR])
 def test_an_idle_stream_returns(engine, held_up, timeout):
     stream = engine.stream()
+
+    def returns():
+        began = time.monotonic()
+        try:
+            gpuring.synchronize(stream, timeout=timeout)
+        except gpuring.WaitTimeoutError:
+            assert time.monotonic() - began >= PATIENCE
+            return False
+        return True
+
     with held_up:
-        gpuring.synchronize(stream, timeout=timeout)
+        until(returns)
 
 
 @pytest.mark.parametrize("timeout", [0, 0.01, 0.12])
@@ -49,23 +63,29 @@ def test_a_timeout_is_honoured(engine, held_up, timeout, warm):
 
 def test_a_wait_goes_on_once_the_driver_does(engine, held_up):
     stream = engine.stream()
-    stream.work(0.3)
-    waiter = threading.Thread(target=gpuring.synchronize, args=(stream,), kwargs={"timeout": HOUR})
-    with held_up:
-        waiter.start()
-        until(lambda: engine.cuda.standin_hung(b"cuEventCreate") + engine.cuda.standin_hung(b"cuEventRecord") > 0)
-        times_out(stream, timeout=0.02)
-    waiter.join()
-    assert not engine.running(stream.cuda_stream)
+    finish = engine.gate(stream)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            with held_up:
+                wait = pool.submit(gpuring.synchronize, stream, timeout=HOUR)
+                until(lambda: records_held_up(engine) > 0)
+                times_out(stream, timeout=0.02)
+            until(lambda: gpuring.stats(0).pending_waits == 1)
+            assert not wait.done()
+        finally:
+            finish()
+        wait.result()
 
 
 def test_retries_leave_one_record_behind_and_see_the_stream_idle(engine, held_up):
     stream = engine.stream()
-    stream.work(1)
+    finish = engine.gate(stream)
     with held_up:
         for _ in range(10):
             times_out(stream, timeout=0)
-        assert sum(engine.cuda.standin_hung(symbol.encode()) for symbol in HELD_UP) == 1
+        until(lambda: records_held_up(engine) > 0)
+        assert records_held_up(engine) == 1
+        finish()
         until(lambda: not engine.running(stream.cuda_stream))
         gpuring.synchronize(stream, timeout=HOUR)
         gpuring.synchronize(stream)
@@ -73,7 +93,7 @@ def test_retries_leave_one_record_behind_and_see_the_stream_idle(engine, held_up
 
 def test_a_stream_is_kept_alive_while_its_record_is_under_way(engine, held_up):
     made = engine.stream()
-    made.work(0.3)
+    finish = engine.gate(made)
     stream = Wrapper(cuda_stream=made.cuda_stream)
     kept = weakref.ref(stream)
     with held_up:
@@ -81,6 +101,7 @@ def test_a_stream_is_kept_alive_while_its_record_is_under_way(engine, held_up):
         del stream
         gc.collect()
         assert kept() is not None
+    finish()
     until(lambda: gpuring.synchronize(made) or kept() is None)
 
 
@@ -88,7 +109,9 @@ def test_the_event_loop_goes_on(engine, held_up):
     busy, idle = engine.stream(), engine.stream()
 
     async def main():
-        busy.work(1)
+        finish = engine.gate(busy)
+        busy.work(0.02)
+        event = ctypes.c_void_p(engine.event(busy.cuda_stream))
         with held_up:
             waits = [gpuring.synchronize_async(busy) for _ in range(40)]
             waits.pop().cancel()
@@ -97,8 +120,9 @@ def test_the_event_loop_goes_on(engine, held_up):
             await gpuring.synchronize_async(idle)
             gpuring.synchronize(idle)
             assert not any(wait.done() for wait in waits)
+        finish()
         await asyncio.gather(*waits)
-        assert not engine.running(busy.cuda_stream)
+        engine.call("cuEventQuery", event)  # the record of the cancelled wait may still be on the stream
 
     asyncio.run(main())
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from conftest import HOUR, STANDIN, Engine, Wrapper, child, until
+from conftest import HOUR, STANDIN, Engine, Wrapper, child, leave_a_mark, until
 
 import gpuring
 
@@ -67,8 +67,7 @@ def test_streams(engine, kind):
 def test_a_reused_handle_does_not_wait_for_the_destroyed_stream(engine, wait, busy):
     old, new = engine.stream(), engine.stream()
     old.work(HOUR)
-    with pytest.raises(gpuring.WaitTimeoutError):
-        gpuring.synchronize(old, timeout=0)
+    leave_a_mark(old)
     engine.call("cuStreamDestroy_v2", ctypes.c_void_p(old.cuda_stream))
     engine.call("standin_reuse", ctypes.c_void_p(old.cuda_stream), ctypes.c_void_p(new.cuda_stream))
     if busy:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from conftest import HOUR, ROOT, Engine, until
+from conftest import HOUR, ROOT, Engine, leave_a_mark, until
 
 import gpuring
 from gpuring import _lib, sim
@@ -122,11 +122,10 @@ def test_destroyed_streams_are_never_touched(engine, plan):
             gpuring.synchronize(stream)
         else:
             stream.work(HOUR)
-            with pytest.raises(gpuring.WaitTimeoutError):
-                gpuring.synchronize(stream, timeout=0)
+            leave_a_mark(stream)
         engine.call("cuStreamDestroy_v2", ctypes.c_void_p(stream.cuda_stream))
+    until(lambda: (gpuring.stats(0).streams < 300) == (plan == "auto"))  # another thread closes them
     assert engine.violations() == ""
-    assert (gpuring.stats(0).streams < 300) == (plan == "auto")
 
 
 @pytest.mark.parametrize(
