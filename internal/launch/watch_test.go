@@ -135,7 +135,8 @@ func TestStallLimitEndsEveryDescendant(t *testing.T) {
 	j := startPuppet(t, "-stall-limit", "50ms", "-json", path)
 	j.send("fork")
 	worker := j.out.number("pid ")
-	j.do("attach", "waits 4", "catch 15", "enter 3")
+	j.do("attach", "waits 4", "catch 15")
+	j.send("enter 3") // its answer may come after the signal's
 	require.Equal(t, 15, j.out.number("signal "), "SIGTERM comes first")
 	require.Equal(t, 124, j.wait().ExitStatus())
 	require.Empty(t, stateOf(worker)+stateOf(j.program))

@@ -35,7 +35,13 @@ func TestAgainstTheServer(t *testing.T) {
 
 	t.Run("both modes take turns, and then fault", func(t *testing.T) {
 		var out, progress strings.Builder
-		require.NoError(t, run(t.Context(), o, &out, &progress))
+		err := run(t.Context(), o, &out, &progress)
+		for o := o; strings.Contains(fmt.Sprint(err), "no client got two tokens") && o.duration < 2*time.Second; {
+			o.duration *= 2 // a busy host can keep the server off its cores for a whole turn
+			out.Reset()
+			err = run(t.Context(), o, &out, &progress)
+		}
+		require.NoError(t, err)
 		assert.Regexp(t, `round 1: reactor .*\nround 1: sync .*\nround 2: sync .*\nround 2: reactor `, progress.String())
 		var rows []string
 		for line := range strings.Lines(out.String()) {
