@@ -20,10 +20,6 @@ ROOT = Path(__file__).resolve().parents[2]
 STANDIN = ROOT / "build/standin/libcuda.so.1"
 HOUR = 3600
 
-# Seconds for which a call with a timeout, or an await, lets another thread make its mark. On a busy host that thread
-# may take longer, which the library cannot tell from a driver that holds it up.
-PATIENCE = 0.01
-
 os.environ.setdefault("GPURING_LIBRARY", str(ROOT / "build/lib/libgpuring.so"))
 os.environ["GPURING_CUDA_LIBRARY"] = str(STANDIN)
 

@@ -5,10 +5,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import HOUR, PATIENCE, until
+from conftest import HOUR, until
 
 import gpuring
 from gpuring import sim
+
+# Seconds for which a call with a timeout, or an await, lets another thread make its mark. On a busy host that thread
+# may take longer, which the library cannot tell from a driver that holds it up.
+PATIENCE = 0.01
 
 
 async def marked(stream, seconds, **options):

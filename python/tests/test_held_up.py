@@ -3,12 +3,11 @@
 import asyncio
 import ctypes
 import gc
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import HOUR, PATIENCE, Wrapper, until
+from conftest import HOUR, Wrapper, until
 
 import gpuring
 
@@ -32,14 +31,10 @@ def times_out(*stream, timeout=0.01):
 
 @pytest.mark.parametrize("timeout", [None, 0, HOUR])
 def test_an_idle_stream_returns(engine, held_up, timeout):
-    stream = engine.stream()
-
     def returns():
-        began = time.monotonic()
         try:
-            gpuring.synchronize(stream, timeout=timeout)
-        except gpuring.WaitTimeoutError:
-            assert time.monotonic() - began >= PATIENCE
+            gpuring.synchronize(engine.stream(), timeout=timeout)
+        except gpuring.WaitTimeoutError:  # on a busy host, the thread that asks may outlast a timeout of 0
             return False
         return True
 

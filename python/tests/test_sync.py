@@ -163,8 +163,14 @@ def test_statistics_by_point(gpu):
     points = gpuring.stats(gpu.name).points
     assert set(points) == {"", *names}
     assert all(points[name].waits == sum(points[name].lateness_counts) == 2 for name in names)
-    assert sum(point.cpu for point in points.values()) > 0
     assert 50e-6 in points[""].lateness_bounds
+
+    def cost_cpu():  # a wait that finds its work done costs none
+        stream.work(0.02)
+        gpuring.synchronize(stream, point=names[0])
+        return gpuring.stats(gpu.name).points[names[0]].cpu > 0
+
+    until(cost_cpu)
 
 
 def test_lateness_by_share():
