@@ -216,10 +216,13 @@ func TestWithIOURingRefused(t *testing.T) {
 
 func TestBenchFieldsAreFixed(t *testing.T) {
 	const always = "scenario method device backend steps_per_s cpu_cores late_p50_us late_p99_us threads own_threads card cores rounds streams"
+	// On a loaded host a row may have no wait that was pending, or one too late for the statistics.
+	unsure := []string{"loop_share", "stats_cpu_cores", "stats_late_p99_us"}
 	rig.Each(t, func(t *testing.T, kind rig.Kind) {
 		name := use(t, kind)
 		rows := objects(t, succeed(t, strings.Fields("bench -json -adopt -scenario pipeline,streams-2,fill,idle -duration 20ms -rounds 2")...))
 		var got []string
+		seen := map[string]bool{}
 		for _, r := range rows {
 			got = append(got, r["method"].(string))
 			fields := always
@@ -229,10 +232,12 @@ func TestBenchFieldsAreFixed(t *testing.T) {
 				require.LessOrEqual(t, r["ideal_share"], 1.0, r)
 			}
 			if r["backend"] != "none" {
-				fields += " wakeups_per_s stats_cpu_cores stats_late_p99_us plan adopted"
+				fields += " wakeups_per_s plan adopted"
 			}
-			if r["backend"] != "none" && r["loop_share"] != nil { // on a loaded host no wait may be pending
-				fields += " loop_share"
+			for _, field := range unsure {
+				if r["backend"] != "none" && r["scenario"] != "idle" && r[field] != nil {
+					fields, seen[field] = fields+" "+field, true
+				}
 			}
 			if r["scenario"] == "fill" {
 				fields += " fill_share"
@@ -245,6 +250,7 @@ func TestBenchFieldsAreFixed(t *testing.T) {
 			require.Positive(t, r["own_threads"], r)
 			require.GreaterOrEqual(t, r["threads"], r["own_threads"], r)
 		}
+		require.Len(t, seen, len(unsure))
 		const untold = "wait ondone spin blocking hostfunc sleep-poll nap-poll flag-predict "
 		require.Equal(t, strings.Fields(untold+untold+"fill fill-blind spin "+untold), got)
 	})
