@@ -42,10 +42,7 @@ func (d *device) Ring(s driver.Stream, after driver.Event, b driver.Bell) error 
 		return errs.New(gpuring.ErrInvalid, "the bell was not made by the %v driver", d.vendor)
 	}
 	if after != 0 {
-		if r := d.lastRecord(after); r.ofProgramsEvent() {
-			return errBellAfterProgramsEvent
-		}
-		if err := d.After(s, after); err != nil {
+		if err := d.follow(s, after); err != nil {
 			return err
 		}
 	}
@@ -53,6 +50,19 @@ func (d *device) Ring(s driver.Stream, after driver.Event, b driver.Bell) error 
 	r := C.gn_ring(at, raw, own.c)
 	runtime.KeepAlive(own)
 	return d.check(r)
+}
+
+// follow is After for a bell, of which the owner of the event's stream knows nothing.
+func (d *device) follow(s driver.Stream, e driver.Event) error {
+	r := d.lastRecord(e)
+	if r.ofProgramsEvent() {
+		return errBellAfterProgramsEvent
+	}
+	if r.onEnginesStream() {
+		r.on.readers.Add(1)
+		defer r.on.readers.Add(-1)
+	}
+	return d.After(s, e)
 }
 
 func (b *bell) Take() bool {

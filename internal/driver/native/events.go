@@ -231,6 +231,9 @@ func (d *device) Query(e driver.Event) (bool, error) {
 		return d.queryAdmitted(r.on)
 	}
 	defer r.end()
+	if r.onEnginesStream() {
+		return d.queryEnginesStream(r)
+	}
 	return d.finished(C.gn_query(r.at, r.raw, d.guarded(r.on)))
 }
 
@@ -260,7 +263,9 @@ func (d *device) SyncEvent(e driver.Event) error {
 	r := d.lastRecord(e)
 	switch {
 	case r.sleeper != 0:
-		return d.syncSleeper(r)
+		if err := d.syncSleeper(r); err != nil || !r.onEnginesStream() {
+			return err
+		}
 	case d.vendor == CUDA && !r.ofProgramsEvent():
 		return d.check(C.gn_event_sync(r.at, r.raw, 0))
 	}
@@ -282,6 +287,9 @@ func (d *device) SyncEvent(e driver.Event) error {
 
 func (d *device) After(s driver.Stream, e driver.Event) error {
 	r := d.lastRecord(e)
+	if r.seenDone() {
+		return d.Uncaptured(s)
+	}
 	admitted, done := r.begin()
 	switch {
 	case done:

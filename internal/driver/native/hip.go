@@ -20,6 +20,8 @@ import (
 //	an event points to the stream of its last     no call is made on the event while that
 //	record; a query or sync breaks a capture      stream captures, or once it may be gone;
 //	there, and reads it even if it is freed       records that must go on move to a relay
+//	an engine may free its stream once a wait     a record is not done while a query or a
+//	has ended                                     bell is under way, and gets none after
 //	a sync holds the lock that a query needs,     a blocking event has a second one, the
 //	and sleeps only for the bare blocking flag    sleeper, which only the sync uses
 type hipState struct {
@@ -41,6 +43,26 @@ func (d *device) guarded(on *stream) C.gn_stream {
 		return 0
 	}
 	return on.raw
+}
+
+func (r *record) onEnginesStream() bool { return r.on != nil && r.on.kind == adoptedStream }
+
+// seenDone reports whether the stream of a record may be gone, though it is still adopted.
+func (r *record) seenDone() bool { return r.onEnginesStream() && r.on.seen.Load() >= r.number }
+
+// queryEnginesStream is the query of an admitted record. Of the calls that overlap,
+// only the last to leave can report it done.
+func (d *device) queryEnginesStream(r record) (done bool, err error) {
+	st := r.on
+	if st.readers.Add(1); !r.seenDone() {
+		done, err = d.finished(C.gn_query(r.at, r.raw, d.guarded(st)))
+	}
+	for seen := st.seen.Load(); done && seen < r.number; seen = st.seen.Load() {
+		st.seen.CompareAndSwap(seen, r.number)
+	}
+	// Read first: a call that enters after this one has left must find it too.
+	done = r.seenDone()
+	return st.readers.Add(-1) == 0 && done && err == nil, err
 }
 
 // finishHIPRecord follows the record of ev on a stream, which is nil if we keep no
@@ -141,6 +163,9 @@ func (d *device) syncSleeper(r record) error {
 		return nil
 	case !admitted:
 		return errDisowned
+	case r.seenDone():
+		r.end()
+		return nil
 	case r.on != nil:
 		r.on.syncs.Add(1)
 		defer r.on.syncs.Add(-1)

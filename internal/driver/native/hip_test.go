@@ -140,3 +140,34 @@ func TestWaitsOnAnEnginesStreamsGoOnAfterAResetOfHIP(t *testing.T) {
 	require.NoError(t, errors.Join(d.DestroyEvent(e), d.Close(false)))
 	require.Empty(t, control.Violations())
 }
+
+// Once a wait has ended, the engine may destroy its stream. A bell or a query that
+// another thread makes for that wait can come at any time.
+func TestNoCallOnAnEnginesEventOutlastsItsEnd(t *testing.T) {
+	for _, kind := range []driver.EventKind{driver.PlainEvent, driver.BlockingEvent} {
+		r := newRig(t, standins[native.HIP])
+		engine, thread := r.engine()
+		var raw uintptr
+		thread.Do(func() { raw = must(engine.NewStream()) })
+		s, e, b := must(r.Adopt(raw)), r.event(kind), r.bell()
+		ended := func() bool { return must(r.Query(e)) }
+		r.record(s, e)
+		r.sync(s)
+
+		r.control.Hang("hipStreamWaitEvent")
+		t.Cleanup(func() { r.control.Unhang("hipStreamWaitEvent") })
+		rung := make(chan error, 1)
+		go func() { rung <- r.Ring(r.s, e, b.Bell) }()
+		r.eventually("the bell is on its way", func() bool { return r.control.Hung("hipStreamWaitEvent") == 1 })
+		require.False(t, ended(), "the bell has yet to read the stream")
+		r.control.Unhang("hipStreamWaitEvent")
+		require.NoError(t, <-rung)
+		require.True(t, ended())
+
+		r.record(s, e)
+		require.NoError(t, r.SyncEvent(e))
+		thread.Do(func() { require.NoError(t, engine.DestroyStream(raw)) })
+		require.True(t, ended())
+		require.NoError(t, errors.Join(r.Ring(r.s, e, b.Bell), r.After(r.s, e), r.SyncEvent(e), r.Disown(s, 0)))
+	}
+}

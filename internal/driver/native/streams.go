@@ -36,6 +36,10 @@ type stream struct {
 	relayMu sync.Mutex
 	syncs   atomic.Int32 // calls of SyncEvent on its events
 
+	// Of an engine's stream on HIP: see queryEnginesStream.
+	seen    atomic.Uint64 // the records up to this one were found done
+	readers atomic.Int32  // queries and bells under way
+
 	// A call on an event holds mu, shared, if it reads the vendor's object: on HIP
 	// any such call does. A query never waits for one that may block.
 	mu    sync.RWMutex
