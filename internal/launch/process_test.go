@@ -277,6 +277,7 @@ func TestTerminalAndJobControl(t *testing.T) {
 	j.send("fg")
 	j.out.until(puppet)
 	j.do("catch 2")
+	j.requireNoSignal() // or a SIGCONT that the launcher has yet to pass on would undo the next stop
 
 	j.send("raise 20") // as an editor does for its own key
 	j.out.until("Stopped")
