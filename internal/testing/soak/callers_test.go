@@ -61,6 +61,13 @@ func (w *world) block(x *wait) {
 	}
 	w.seen[blocked]++
 	c.steps, x.caller = steps, c
+	var rest int64 // of the delay of a caller that may be this one's leader
+	for _, other := range w.callers {
+		if other.wait.mark.stream.dev == s.dev {
+			rest = max(rest, other.notBefore-w.now())
+		}
+	}
+	x.excused -= rest
 	s.waits, w.callers = append(s.waits, x), append(w.callers, c)
 }
 
