@@ -14,9 +14,9 @@ type Options struct {
 	// Plan is how marks are waited for, unless their Point has its own.
 	Plan plan.Plan
 	// OnReport gets the account of each watched mark, which is one that has been the
-	// oldest awaited mark of its stream. If a caller is blocked in Wait or Sync on that
-	// mark, it runs there, just before that call returns, and holds up nobody else.
-	// Otherwise it runs on the loop, like any callback.
+	// oldest awaited mark of its stream, and was looked at as such. If a caller is blocked
+	// in Wait or Sync on that mark, it runs there, just before that call returns, and holds
+	// up nobody else. Otherwise it runs on the loop, like any callback.
 	OnReport func(point string, r plan.Report)
 
 	// Seats is how many callers of Wait may sleep and spin on their own threads

@@ -297,6 +297,7 @@ func TestScrapesBesideWaitsLoseNoCount(t *testing.T) {
 		assert.GreaterOrEqual(t, waits, last)
 		last = waits
 	}
+	require.NoError(t, r.Close(ctx)) // a channel has its result before the loop makes the report
 	require.Positive(t, reports.Load())
 	require.EqualValues(t, reports.Load(), counted())
 }
