@@ -7,10 +7,14 @@
 #include "preload.h"
 
 enum {
-  MARK_EVERY = 128, // with HOLD_MARKS, at most 896 of the program's operations are queued
   FEWEST_MARKS = 2,
   LEVEL_MARKS = 16,   // so many in a row, with the stream far behind but no further, mean a shorter queue
   LIMIT_LASTS = 1024, // marks, after which that is found out anew
+
+  // Marks cost nearly 1% of the speed where the host is the slower side. So once so many
+  // in a row were done by the time of the next, there is none for so many operations.
+  KEPT_UP = 8,
+  MARK_PAUSE = 16 * MARK_EVERY,
 };
 
 // The queued work may be waiting for the very launch that is held, so a hold
@@ -32,7 +36,8 @@ static void drop_oldest(struct marks *m) {
 void marks_reset(struct marks *m) {
   if (atomic_exchange(&m->taken, true)) return; // the next owner finds them done or dead
   while (m->count) drop_oldest(m);
-  m->limit_lasts = m->deepest = 0;
+  m->limit_lasts = m->deepest = m->kept_up = 0;
+  m->due = 0;
   m->pace = 0;
   m->expired = false;
   m->taken = false;
@@ -50,6 +55,14 @@ static void drop_done(struct marks *m) {
   if (m->count) m->pace = (at - m->moved) / (before - m->count);
   m->moved = at;
   m->expired = false;
+}
+
+// Drops the marks that are done, and reports whether the stream needs none for a while.
+static bool keeps_up(struct marks *m) {
+  if (!m->count) return false;
+  drop_done(m);
+  m->kept_up = m->count ? 0 : m->kept_up + (m->kept_up < KEPT_UP);
+  return m->kept_up == KEPT_UP;
 }
 
 // Launches with large arguments, and graphs, fill the queue sooner. The driver
@@ -100,7 +113,11 @@ static void mark(struct call *call, struct marks *m, handle h, struct scope *sco
   struct event event = event_take(context); // first, since it finds out if the context is a new one
   if (!event.handle) return;
 
-  drop_done(m);
+  if (keeps_up(m)) {
+    m->due += MARK_PAUSE;
+    event_give(&event);
+    return;
+  }
   unsigned limit = m->expired ? HOLD_MARKS : limit_of(m);
   if (m->count >= limit && !m->expired) hold(call, m, limit);
   if (m->count == HOLD_MARKS || recalled(call->thread) || cu.event_record(event.handle, h) != OK) {
@@ -113,10 +130,10 @@ static void mark(struct call *call, struct marks *m, handle h, struct scope *sco
 
 void hold_if_far_ahead(struct call *call, struct stream *s, handle h) {
   uint64_t queued = s->queued;
-  if (queued - s->synced < MARK_EVERY || queued - s->marks.queued < MARK_EVERY) return;
+  if (queued - s->synced < MARK_EVERY || queued < s->marks.due) return;
   if (frees_in_driver || atomic_exchange(&s->marks.taken, true)) return;
   struct scope scope;
-  s->marks.queued = queued;
+  s->marks.due = queued + MARK_EVERY;
   if (watch_begin(call->thread, (uintptr_t)s, true) && scope_open(&scope)) {
     mark(call, &s->marks, h, &scope);
     scope_close(&scope);

@@ -214,18 +214,19 @@ void events_after_fork(void);
 
 // Streams.
 
-enum { HOLD_MARKS = 6 };
+enum { HOLD_MARKS = 6, MARK_EVERY = 128 }; // so at most 896 of the program's operations are queued
 
 // The events that show how far a stream is behind. They belong to whoever set taken.
 struct marks {
   atomic_bool taken;
-  _Atomic uint64_t queued;         // the stream's, at the last mark
+  _Atomic uint64_t due;            // the stream's count of operations at which to make the next
   struct event events[HOLD_MARKS]; // a ring, oldest first
   unsigned first, count;
   unsigned limit, limit_lasts; // a lower count at which launches are held, and for how many marks
   unsigned deepest, level;     // the most that were pending with no hold, and the marks since
-  int64_t moved, pace;       // when a mark was last seen done, and how long one takes
-  bool expired;              // a hold ran out, and the stream has not moved since
+  unsigned kept_up;            // how many in a row were done by the time of the next
+  int64_t moved, pace;         // when a mark was last seen done, and how long one takes
+  bool expired;                // a hold ran out, and the stream has not moved since
 };
 
 // Never freed, but used again for another stream.

@@ -173,6 +173,25 @@ CASE(launches_sleep_before_the_queue_is_full) {
   TRUE(me()->totals.holds > 0 && me()->totals.held_ns > 0);
 }
 
+CASE(a_stream_that_keeps_up_gets_few_events_and_is_held_again_once_it_falls_behind) {
+  use_device(0);
+  stream = new_stream(NON_BLOCKING);
+  int before = calls("cuEventRecord");
+  for (int i = 0; i < 60; i++) {
+    launch_many(100);
+    OK(RAW(cuStreamSynchronize, stream));
+  }
+  int events = calls("cuEventRecord") - before;
+  TRUE(events >= 8 && events <= 12); // and not one in 128
+
+  handle module, busy;
+  OK(CU(cuModuleLoadData, &module, "any image"));
+  OK(CU(cuModuleGetFunction, &busy, module, "busy"));
+  uint64_t ns = 300000, none = 0;
+  void *params[] = {&ns, &none, &none};
+  while (!me()->totals.holds) OK(CU(cuLaunchKernel, busy, 1, 1, 1, 1, 1, 1, 0, stream, params, NULL));
+}
+
 // The gate opens only after the launches, which the driver has room for.
 CASE(a_hold_ends_and_does_not_recur_until_the_stream_moves) {
   use_device(0);
