@@ -128,12 +128,10 @@ static void mark(struct call *call, struct marks *m, handle h, struct scope *sco
   m->events[(m->first + m->count++) % HOLD_MARKS] = event;
 }
 
-void hold_if_far_ahead(struct call *call, struct stream *s, handle h) {
-  uint64_t queued = s->queued;
-  if (queued - s->synced < MARK_EVERY || queued < s->marks.due) return;
+void hold_and_mark(struct call *call, struct stream *s, handle h) {
   if (frees_in_driver || atomic_exchange(&s->marks.taken, true)) return;
   struct scope scope;
-  s->marks.due = queued + MARK_EVERY;
+  s->marks.due = s->queued + MARK_EVERY;
   if (watch_begin(call->thread, (uintptr_t)s, true) && scope_open(&scope)) {
     mark(call, &s->marks, h, &scope);
     scope_close(&scope);

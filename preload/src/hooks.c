@@ -1,52 +1,27 @@
 // What is done around each kind of call. forms.h says which hook serves which function.
-#include "preload.h"
+#include "inline.h"
 
 // Copying or filling up to this many bytes takes a few microseconds.
 enum { BRIEF_BYTES = 256 << 10 };
 
 enum { LAUNCHES_PER_REPORT = 32 };
 
-int call_real(struct call *call) {
-  const uintptr_t *a = call->arg;
-  *call->thread->errno_place = call->program_errno;
-  int status = call->real(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
-  call->program_errno = *call->thread->errno_place;
-  return status;
-}
-
-int call_real_blocking(struct call *call) {
-  SET(call->thread->in_driver, true);
-  int status = call_real(call);
-  SET(call->thread->in_driver, false);
-  return status;
-}
-
-int call_hooked(struct call *call) {
-  struct thread *t = call->thread;
-  call->program_errno = *t->errno_place;
-  int status = call->form->hook(call);
-  report_return(call, status);
-  SET(t->returns, t->returns + 1);
-  *t->errno_place = call->program_errno;
-  return status;
-}
-
-static handle explicit_stream(const struct call *call, handle h) {
+static INLINE handle explicit_stream(const struct call *call, handle h) {
   return h ? h : call->per_thread ? STREAM_PER_THREAD : STREAM_LEGACY;
 }
 
-static handle stream_of(const struct call *call) {
+static INLINE handle stream_of(const struct call *call) {
   return explicit_stream(call, call->form->stream < 0 ? 0 : call->arg[call->form->stream]);
 }
 
 // Queuing.
 
-static int enqueue(struct call *call, handle h, bool brief) {
+static INLINE int enqueue(struct call *call, handle h, bool brief) {
   struct stream *s = stream_find(call->thread, h, false);
   if (s && s->capturer) return call_real(call); // nothing is queued
   report_call(call, h, clock_ns(settings.observe ? CLOCK_MONOTONIC : CLOCK_MONOTONIC_COARSE)); // enough to see a stall
   recall_overtaken(call->thread, s, h);
-  if (s && !settings.observe) hold_if_far_ahead(call, s, h);
+  if (s && !settings.observe && mark_is_due(s)) hold_and_mark(call, s, h);
   // The work can be in the stream long before the call returns.
   SET(queue_order, queue_order + 1);
   if (s) SET(s->entered, s->entered + 1);
@@ -57,7 +32,7 @@ static int enqueue(struct call *call, handle h, bool brief) {
   return OK;
 }
 
-static int launch(struct call *call, handle h, handle what, const unsigned grid[3]) {
+static INLINE int launch(struct call *call, handle h, handle what, const unsigned grid[3]) {
   struct thread *t = call->thread;
   int status = enqueue(call, h, false);
   if (status != OK || !call->began) return status;
@@ -67,12 +42,12 @@ static int launch(struct call *call, handle h, handle what, const unsigned grid[
   return OK;
 }
 
-int hook_launch(struct call *call) {
+HOT int hook_launch(struct call *call) {
   const uintptr_t *a = call->arg;
   return launch(call, stream_of(call), a[0], (unsigned[]){(unsigned)a[1], (unsigned)a[2], (unsigned)a[3]});
 }
 
-int hook_launch_config(struct call *call) {
+HOT int hook_launch_config(struct call *call) {
   const struct {
     unsigned grid[3], block[3], shared_bytes;
     handle stream;

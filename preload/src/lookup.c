@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "forms.h"
-#include "preload.h"
+#include "inline.h"
 
 enum {
 #define X(name, since, until, suffix, ...) FORM_##name##suffix,
@@ -35,9 +35,19 @@ enum { COPIES = 3 }; // the exported function, and two that are handed out
 
 static struct binding bindings[FORMS][2][COPIES];
 
-static __thread bool inside __attribute__((tls_model("initial-exec")));
+static THREAD_LOCAL bool inside;
 
-static __attribute__((noinline)) int enter(unsigned index, PARAMETERS) {
+static INLINE int call_hooked(struct call *call) {
+  struct thread *t = call->thread;
+  call->program_errno = *t->errno_place;
+  int status = call->form->hook(call);
+  report_return(call, status);
+  SET(t->returns, t->returns + 1);
+  *t->errno_place = call->program_errno;
+  return status;
+}
+
+static HOT __attribute__((noinline)) int enter(unsigned index, PARAMETERS) {
   unsigned copy = index % COPIES, per_thread = index / COPIES % 2;
   const struct form *form = &forms[index / COPIES / 2];
   struct binding *b = &bindings[index / COPIES / 2][per_thread][copy];
@@ -50,7 +60,7 @@ static __attribute__((noinline)) int enter(unsigned index, PARAMETERS) {
 
   inside = true;
   if (b->verdict == UNCHECKED) b->verdict = driver_serves((void *)call.real) ? SERVED : FOREIGN;
-  if (b->verdict == SERVED) call.thread = this_thread();
+  if (b->verdict == SERVED) call.thread = self ? self : thread_begin();
   int status = call.thread ? call_hooked(&call) : call.real(ARGUMENTS);
   inside = false;
   return status;

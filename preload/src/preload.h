@@ -5,6 +5,7 @@
 //   lookup.c     gets between the program and the driver; forms.h lists the calls
 //   variables.c  gives a library back its variables that have the hooks' names
 //   hooks.c      what is done around each kind of call
+//   inline.h     the steps that every call takes
 //   wait.c       waits for streams, events and contexts, and inside copies
 //   hold.c       sleeps in a launch before the stream's queue is full
 //   sleep.c      sleeping and looking, and calling a sleeper back
@@ -56,6 +57,12 @@ OLD_VERSION(pthread_setspecific);
 #define US INT64_C(1000)
 #define MS INT64_C(1000000)
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
+#define THREAD_LOCAL __attribute__((tls_model("initial-exec"))) __thread
+
+// For the path of a launch: see inline.h. SELDOM moves the code that calls a function off that path.
+#define INLINE inline __attribute__((always_inline))
+#define HOT __attribute__((hot))
+#define SELDOM __attribute__((cold))
 
 static inline int64_t clock_ns(clockid_t clock) {
   struct timespec t = {0};
@@ -67,6 +74,10 @@ static inline int64_t now(void) { return clock_ns(CLOCK_MONOTONIC); }
 
 // A plain store, for the path of every launch. A count that several threads keep this way may miss a step.
 #define SET(place, value) atomic_store_explicit(&(place), value, memory_order_release)
+
+// For the memory shared with the launcher.
+#define LOAD(place) __atomic_load_n(&(place), __ATOMIC_ACQUIRE)
+#define STORE(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELEASE)
 
 static inline int64_t clamp(int64_t x, int64_t least, int64_t most) { return x < least ? least : x > most ? most : x; }
 
@@ -111,9 +122,9 @@ extern struct driver {
 } cu;
 
 // Reports whether real belongs to the driver in cu, which the first call fills.
-bool driver_serves(void *real);
+SELDOM bool driver_serves(void *real);
 // Finds a symbol in the driver, or in a library preloaded after us.
-void *driver_symbol(const char *symbol);
+SELDOM void *driver_symbol(const char *symbol);
 bool driver_broken(int status);
 void driver_after_fork(void);
 
@@ -166,13 +177,6 @@ struct call {
   bool per_thread; // stream 0 is the per-thread stream
   bool small_copy;
 };
-
-// Makes the real call, with errno as the program and then the driver left it.
-int call_real(struct call *call);
-// The same, for a call that may wait inside the driver while it keeps others out.
-int call_real_blocking(struct call *call);
-// Runs a call's hook.
-int call_hooked(struct call *call);
 
 hook hook_get_proc_address, hook_launch, hook_launch_config, hook_launch_graph, hook_enqueue, hook_record;
 hook hook_copy_to_host, hook_copy, hook_copy_2d, hook_copy_3d, hook_free, hook_query;
@@ -249,11 +253,12 @@ struct stream {
 extern _Atomic uint64_t queue_order; // rises before and after each operation on any stream
 extern _Atomic uint64_t legacy_order; // queue_order when long work was last queued on a legacy stream
 extern _Atomic uint64_t captures_begun;
+extern _Atomic uint64_t streams_version; // changes when a stream is forgotten
 extern atomic_int busy_streams, captures, global_captures;
 
-// Returns the record of a stream, or NULL. With add, the handle must be valid.
-struct stream *stream_find(struct thread *t, handle h, bool add);
-void stream_queued(struct stream *s, handle h, bool brief);
+// For stream_find, where the thread has not got the stream at hand.
+SELDOM struct stream *stream_look_up(struct thread *t, handle h, handle context, bool add);
+void stream_set_busy(struct stream *s, bool busy);
 // Notes that the first queued operations of s are done.
 void stream_synced(struct stream *s, uint64_t queued);
 // Notes that a context is idle, unless something was queued since order.
@@ -267,10 +272,11 @@ void streams_forget(handle h);
 bool streams_record_latest(struct thread *t, handle context, handle event);
 void streams_after_fork(void);
 
-void hold_if_far_ahead(struct call *call, struct stream *s, handle h);
+// Records a mark, and first sleeps if the stream is far behind.
+SELDOM void hold_and_mark(struct call *call, struct stream *s, handle h);
 void marks_reset(struct marks *marks);
 // When observing, counts a launch that the driver seems to have held.
-void hold_observe(struct call *call, const struct stream *s);
+SELDOM void hold_observe(struct call *call, const struct stream *s);
 
 // Threads.
 
@@ -307,10 +313,6 @@ struct thread {
   int doubt;    // waits still to be checked although nothing long seems queued
   atomic_int captures; // begun here, and not relaxed
   struct learning *learning;
-  struct streak {
-    uint64_t key;
-    int64_t length; // of brief waits; below 0 after a long one
-  } streaks[THREAD_STREAKS];
 
   uint64_t streams_version, streams_found;
   struct cached_stream {
@@ -325,6 +327,10 @@ struct thread {
   atomic_bool exposed;       // the real call has no place in the stream yet
 
   long slack; // the timer slack to put back, or 0
+  struct streak {
+    uint64_t key;
+    int64_t length; // of brief waits; below 0 after a long one
+  } streaks[THREAD_STREAKS];
 };
 
 extern struct settings {
@@ -333,15 +339,15 @@ extern struct settings {
 } settings;
 
 extern struct thread *_Atomic all_threads;
+extern THREAD_LOCAL struct thread *self;
 
-// Returns the calling thread's state, or NULL if there is no memory for it.
-struct thread *this_thread(void);
+// Sets self and returns it. It stays NULL if there is no memory for it.
+SELDOM struct thread *thread_begin(void);
 
 // Reports to the launcher.
 void report_seen(unsigned seen);
-void report_call(struct call *call, handle on, int64_t began);
 void report_launches(struct thread *t);
-void report_return(struct call *call, int status);
+SELDOM void report_failure(const struct call *call, int status);
 void report_wait(const struct call *call, int64_t end, int64_t cpu);
 void report_recovery(void);
 void report_unmet(const struct rule_unmet *unmet);
@@ -379,8 +385,8 @@ extern atomic_int event_waiters;
 extern atomic_int frees_in_driver; // beside these, cuEventRecord blocks
 extern atomic_int copies_on_legacy, copies_on_blocking; // that are asleep
 
-// Recalls the waits that work on a stream would get in front of. s may be NULL.
-void recall_overtaken(const struct thread *caller, const struct stream *s, handle h);
+// For recall_overtaken, where there may be such a wait.
+SELDOM void recall_exposed(const struct thread *caller, const struct stream *s, handle h);
 
 int wait_stream(struct call *call, handle h);
 int wait_copy(struct call *call, handle h, size_t bytes);

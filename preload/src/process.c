@@ -11,11 +11,9 @@
 
 #include "preload.h"
 
-#define LOAD(place) __atomic_load_n(&(place), __ATOMIC_ACQUIRE)
-#define STORE(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELEASE)
-
 struct settings settings;
 struct thread *_Atomic all_threads;
+THREAD_LOCAL struct thread *self;
 
 static struct shared *shared; // NULL with no launcher
 static uint64_t trace_records;
@@ -27,7 +25,6 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; // for joining
 static uint32_t pid;                                     // 0 until the first hook
 static atomic_bool started;
 static pthread_key_t thread_key;
-static __thread struct thread *self __attribute__((tls_model("initial-exec")));
 
 void report_seen(unsigned seen) {
   if (shared && ~LOAD(shared->seen) & seen) __atomic_fetch_or(&shared->seen, seen, __ATOMIC_RELAXED);
@@ -180,7 +177,7 @@ static struct thread *take_thread(void) {
   return all_threads = t;
 }
 
-static __attribute__((noinline)) struct thread *join(void) {
+static struct thread *join(void) {
   pthread_mutex_lock(&lock);
   if (!pid) {
     pid = (uint32_t)getpid();
@@ -202,27 +199,16 @@ static __attribute__((noinline)) struct thread *join(void) {
   return t;
 }
 
-struct thread *this_thread(void) {
-  if (self || !started) return self;
+struct thread *thread_begin(void) {
+  if (!started) return NULL;
   int program_errno = errno;
   self = join();
   errno = program_errno;
   return self;
 }
 
-void report_call(struct call *call, handle on, int64_t began) {
-  struct shared_thread *record = call->thread->record;
-  call->began = began;
-  call->on = on;
-  if (!record) return;
-  STORE(record->call, (uint32_t)call->form->call);
-  STORE(record->on, on);
-  STORE(record->since_ns, (uint64_t)call->began);
-}
-
-void report_return(struct call *call, int status) {
+void report_failure(const struct call *call, int status) {
   struct shared_process *p = process;
-  if (call->began && call->thread->record) STORE(call->thread->record->since_ns, 0);
   if (!driver_broken(status) || LOAD(p->fault)) return;
   STORE(p->fault_call, (uint32_t)call->form->call);
   if (!__atomic_exchange_n(&p->fault, (uint32_t)status, __ATOMIC_ACQ_REL)) {

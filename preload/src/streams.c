@@ -6,14 +6,13 @@
 
 #include "preload.h"
 
-enum { BUCKETS = 256, BRIEF_OPERATIONS = 16 };
+enum { BUCKETS = 256 };
 
-_Atomic uint64_t queue_order, legacy_order, captures_begun;
+_Atomic uint64_t queue_order, legacy_order, captures_begun, streams_version;
 atomic_int busy_streams, captures, global_captures;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct stream *table[BUCKETS], *unused;
-static _Atomic uint64_t version; // changes when a stream is forgotten
 
 static struct stream **bucket(handle h) { return &table[mix(0, h) % BUCKETS]; }
 
@@ -33,17 +32,11 @@ static struct stream *insert(handle h, handle context, struct thread *owner) {
   return *bucket(h) = s;
 }
 
-struct stream *stream_find(struct thread *t, handle h, bool add) {
-  handle context = 0; // the default streams are those of the current one
-  if (h <= STREAM_PER_THREAD && (cu.current(&context) != OK || !context)) return NULL;
-  if (t->streams_version != version) {
-    t->streams_version = version;
+struct stream *stream_look_up(struct thread *t, handle h, handle context, bool add) {
+  if (t->streams_version != streams_version) {
+    t->streams_version = streams_version;
     for (size_t i = 0; i < THREAD_STREAMS; i++) t->streams[i].stream = NULL;
   }
-  for (struct cached_stream *c = t->streams; c < t->streams + THREAD_STREAMS; c++) {
-    if (c->stream && c->handle == h && c->context == context) return c->stream;
-  }
-
   struct thread *owner = h == STREAM_PER_THREAD ? t : NULL;
   pthread_mutex_lock(&lock);
   struct stream *s = search(h, context, owner);
@@ -58,24 +51,13 @@ struct stream *stream_find(struct thread *t, handle h, bool add) {
   return s;
 }
 
-static void set_busy(struct stream *s, bool busy) {
+void stream_set_busy(struct stream *s, bool busy) {
   if (s->busy != busy && atomic_exchange(&s->busy, busy) != busy) busy_streams += busy ? 1 : -1;
-}
-
-// Brief work counts as long while any stream is busy, since it may be ordered behind that.
-void stream_queued(struct stream *s, handle h, bool brief) {
-  uint64_t order = queue_order + 1, queued = s->queued + 1;
-  SET(queue_order, order);
-  SET(s->queued, queued);
-  if (brief && queued - s->synced <= BRIEF_OPERATIONS && !busy_streams) return;
-  SET(s->long_order, order);
-  if (h == STREAM_LEGACY) SET(legacy_order, order);
-  set_busy(s, true);
 }
 
 void stream_synced(struct stream *s, uint64_t queued) {
   SET(s->synced, queued);
-  if (s->queued == queued) set_busy(s, false);
+  if (s->queued == queued) stream_set_busy(s, false);
 }
 
 void streams_synced(handle context, uint64_t order) {
@@ -115,12 +97,12 @@ static void forget_among(struct stream **link, handle h) {
       continue;
     }
     *link = s->next;
-    set_busy(s, false);
+    stream_set_busy(s, false);
     stream_capture_ended(s);
     marks_reset(&s->marks);
     s->next = unused;
     unused = s;
-    version++;
+    streams_version++;
   }
 }
 

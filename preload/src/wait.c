@@ -4,7 +4,7 @@
 // done, the real call finds nothing left. If more was queued meanwhile, the real
 // call would wait for that too, and if a capture began, it could break that: then
 // the driver's wait for our event stands in for it.
-#include "preload.h"
+#include "inline.h"
 
 // A wait that lasts this long, with nothing long queued through the hooks, shows
 // that the program has other ways to queue work. So many waits then look first.
@@ -137,7 +137,7 @@ static bool is_blocking(handle h) {
 
 // The legacy stream and the blocking ones are ordered with each other too. A stream
 // that may have joined a capture is not asked for its flags.
-void recall_overtaken(const struct thread *caller, const struct stream *s, handle h) {
+void recall_exposed(const struct thread *caller, const struct stream *s, handle h) {
   if (h == STREAM_LEGACY ? copies_on_blocking : copies_on_legacy && (captures || is_blocking(h))) recall(caller, 0, true);
   else if (s && s->exposed) recall(caller, (uintptr_t)s, true);
 }
