@@ -51,15 +51,12 @@ func ReadTrace(in io.Reader) ([]Step, error) {
 	lines, n := bufio.NewScanner(in), 1
 	lines.Split(scanLines)
 	for ; lines.Scan(); n++ {
-		if err := t.read(n, lines.Text()); err != nil {
+		if err := t.read(lines.Text()); err != nil {
 			return nil, errs.New(gpuring.ErrInvalid, "line %d: %w", n, err)
 		}
 	}
 	if err := lines.Err(); err != nil {
 		return nil, errs.New(gpuring.ErrInvalid, "line %d: %w", n, err)
-	}
-	if t.doubt != nil && !t.decimal {
-		return nil, t.doubt
 	}
 	if !slices.ContainsFunc(t.steps, func(s Step) bool { return s.Length > 0 }) {
 		return nil, errs.New(gpuring.ErrInvalid, "line %d: the trace ends with no wait for any work", n)
@@ -75,10 +72,7 @@ func scanLines(data []byte, atEOF bool) (int, []byte, error) {
 	return bufio.ScanLines(data, atEOF)
 }
 
-var (
-	failedCell = regexp.MustCompile(`^#(N/A|[A-Z/0]+[!?])\t`) // a spreadsheet's error, which is no comment
-	thousands  = regexp.MustCompile(`^[1-9][0-9]{0,2}\.[0-9]{3}$`)
-)
+var failedCell = regexp.MustCompile(`^#(N/A|[A-Z/0]+[!?])\t`) // a spreadsheet's error, which is no comment
 
 type trace struct {
 	places       []int // of the columns in a line
@@ -86,8 +80,6 @@ type trace struct {
 	steps        []Step
 	kinds        map[string]int
 	began, ended time.Duration // the last wait
-	doubt        error         // of the first number whose point may separate thousands
-	decimal      bool          // another number shows that it does not
 }
 
 // split returns no fields for a blank line or a comment.
@@ -106,7 +98,7 @@ func (t *trace) split(line string) []string {
 	return fields
 }
 
-func (t *trace) read(n int, line string) error {
+func (t *trace) read(line string) error {
 	fields := t.split(line)
 	switch {
 	case len(fields) == 0:
@@ -124,11 +116,6 @@ func (t *trace) read(n int, line string) error {
 		v, err := strconv.ParseFloat(text, 64)
 		if err != nil || !(0 <= v && v <= maxMicros) {
 			return fmt.Errorf("%s needs a number from 0 to %g; found %.40q", columns[column], maxMicros, text)
-		}
-		if !thousands.MatchString(text) {
-			t.decimal = t.decimal || strings.Contains(text, ".")
-		} else if t.doubt == nil {
-			t.doubt = errs.New(gpuring.ErrInvalid, "line %d: the point in %q may separate thousands or decimals; leave it out, or write %[2]s0", n, text)
 		}
 		values[column] = time.Duration(v * float64(us))
 	}

@@ -66,7 +66,6 @@ func TestAMalformedTraceIsRefusedWithItsLine(t *testing.T) {
 		header + good + "4\t1\tcopy\t0\t7\t1\t1": "line 3: at_us is less",
 		header + good + "#REF!" + good[1:]:       `line 3: at_us needs a number from 0 to 1e+12; found "#REF!"`,
 		header + good + "#N/A" + good[1:]:        "line 3: at_us needs a number",
-		header + good + "14.411" + good[1:]:      `line 3: the point in "14.411" may`,
 		header + good + "6\t\tcopy\t0\t7\t1\t1":  `line 3: waited_us needs a number from 0 to 1e+12; found ""`,
 		header + "\r\n\r\r\nx":                   "line 5: ",
 		header + strings.Repeat("x", 1<<20):      "line 2: ",
