@@ -11,8 +11,8 @@ enum {
   LEVEL_MARKS = 16,   // so many in a row, with the stream far behind but no further, mean a shorter queue
   LIMIT_LASTS = 1024, // marks, after which that is found out anew
 
-  // Marks cost nearly 1% of the speed where the host is the slower side. So once so many
-  // in a row were done by the time of the next, there is none for so many operations.
+  // A mark takes about 6 µs, which is lost where the host is the slower side. So once so
+  // many in a row were done by the time of the next, there is none for so many operations.
   KEPT_UP = 8,
   MARK_PAUSE = 16 * MARK_EVERY,
 };

@@ -17,7 +17,7 @@ enum { DOUBT = 256 };
 #define BRIEF_WAIT (30 * US)
 #define LONG_WAIT (100 * US)
 #define SPIN_PER_BRIEF_WAIT (US / 10)
-enum { BRIEF_STREAK = 256 };
+enum { BRIEF_STREAK = 32 };
 
 // Up to this size a copy takes no longer than a call does.
 enum { SMALL_COPY = 64 << 10 };
