@@ -1,9 +1,10 @@
 """Times unmodified programs plain, with the context's blocking flag, and under `gpuring run`.
 
 Several copies of a program are loaded side by side for each way of waiting, and then take turns
-in a shuffled order. Speed is the median turn of each copy, averaged over a way's copies, against
-plain's; its standard error comes from resampling the rounds. CPU is that of all of a copy's
-processes during its turns, the launcher included.
+in a shuffled order. A host's speed wanders, so each turn is compared with the median turn of its
+round. A copy's speed is the median of those ratios, and a way's is the mean of its copies, against
+plain's. The standard error comes from resampling both the rounds and the copies. CPU is that of all
+of a copy's processes during its turns, the launcher included.
 """
 
 import argparse
@@ -70,19 +71,24 @@ def started(way: str, command: list[str], port: int = 0) -> Iterator[Copy]:
 
 
 def print_rows(name: str, ways: list[str], walls: list[list[float]], cpus: list[list[float]], same: str) -> None:
-    def ratios(way: str, rounds: Sequence[int]) -> list[float]:
-        speeds = [(w, 1 / statistics.median(wall[r] for r in rounds)) for w, wall in zip(ways, walls, strict=True)]
-        plain = statistics.mean(speed for w, speed in speeds if w == "plain")
-        return [speed / plain for w, speed in speeds if w == way]
+    usual = [statistics.median(turns) for turns in zip(*walls, strict=True)]
+    rounds, chance = range(len(usual)), random.Random(1)
+    plain = [i for i, way in enumerate(ways) if way == "plain"]
 
-    rounds, chance = range(len(walls[0])), random.Random(1)
+    def speed(copies: Sequence[int], rounds: Sequence[int]) -> float:
+        return statistics.fmean(statistics.median(usual[r] / walls[i][r] for r in rounds) for i in copies)
+
+    def resampled(own: Sequence[int]) -> float:
+        some, others, again = (chance.choices(items, k=len(items)) for items in (own, plain, rounds))
+        return speed(some, again) / speed(others, again)
+
     for way in dict.fromkeys(ways):
         own = [i for i, w in enumerate(ways) if w == way]
-        each = ratios(way, rounds)
-        resampled = (statistics.mean(ratios(way, chance.choices(rounds, k=len(rounds)))) for _ in range(500))
+        each = [speed([i], rounds) / speed(plain, rounds) for i in own]
+        error = statistics.stdev(resampled(own) for _ in range(500))
         cores = sum(sum(cpus[i]) for i in own) / sum(sum(walls[i]) for i in own)
         print(
-            f"| {name} | {way} | {statistics.mean(each):.3f} ± {statistics.stdev(resampled):.3f}"
+            f"| {name} | {way} | {statistics.mean(each):.3f} ± {error:.3f}"
             f" | {min(each):.3f} to {max(each):.3f} | {cores:.2f}"
             f" | {len(own)} x {len(rounds)} of {1000 * statistics.median(walls[own[0]]):.0f} ms | {same} |",
             flush=True,
