@@ -15,7 +15,7 @@ STYLE = "@media (prefers-color-scheme:dark){.page{fill:#0d1117;stroke:#30363d}te
 
 
 def table(page: str) -> list[list[str]]:
-    _, found, rest = page.partition("| program | `gpuring run` | cores | blocking | cores |")
+    _, found, rest = page.partition("| program | `gpuring run` | cores | blocking | cores | plain's cores |")
     if not found:
         sys.exit("standard input has no table of `gpuring run`: give docs/figures.md")
     lines = itertools.takewhile(lambda line: line.startswith("|"), rest.splitlines()[2:])
@@ -35,11 +35,10 @@ def shapes(rows: list[list[str]]) -> Iterator[str]:
         yield bar(310 + 110 * i, 14, BAR, colour) + text(326 + 110 * i, 23, name)
     for x, title in PANELS:
         yield text(x, TOP - 10, title, ' font-weight="bold"')
-    for n, (program, speed, cores, flag_speed, flag_cores, *_) in enumerate(rows):
+    for n, (program, speed, cores, flag_speed, flag_cores, plain_cores, *_) in enumerate(rows):
         top = TOP + n * (len(WAYS) * BAR + GAP)
         yield text(298, top + 2 * BAR - 2, program, ' text-anchor="end"')
-        # A plain program spins on one core.
-        for (x, _), cells in zip(PANELS, [("1", speed, flag_speed), ("1", cores, flag_cores)], strict=True):
+        for (x, _), cells in zip(PANELS, [("1", speed, flag_speed), (plain_cores, cores, flag_cores)], strict=True):
             for i, cell in enumerate(cells):
                 y, length = top + i * BAR, UNIT * float(cell.split()[0])
                 yield bar(x, y, length, WAYS[i][1]) + text(x + length + 4, y + BAR - 2, cell, ' font-size="10"')
