@@ -121,6 +121,12 @@ void launch_store(handle stream) {
   OK(CU(cuLaunchKernelEx, &config, busy_kernel, params, NULL));
 }
 
+void launch_busy_by(void *launch_kernel, handle stream, uint64_t ns) {
+  uint64_t none = 0;
+  void *params[] = {&ns, &none, &none};
+  OK(((int (*)())launch_kernel)(busy_kernel, 1, 1, 1, 1, 1, 1, 0, stream, params, NULL));
+}
+
 struct shared_process *me(void) {
   for (int i = 0; i < SHARED_PROCESSES; i++) {
     if (READ(shared->processes[i].pid) == (uint32_t)getpid()) return &shared->processes[i];

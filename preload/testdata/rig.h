@@ -60,6 +60,8 @@ void open_gate(gate g);
 bool is_open(gate g);
 // Launches a kernel that leaves a value other than 0 in on_device.
 void launch_store(handle stream);
+// Launches a kernel that runs for so long.
+void launch_busy_by(void *launch_kernel, handle stream, uint64_t ns);
 
 struct shared_process *me(void);
 uint64_t sleeps(void);

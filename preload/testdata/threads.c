@@ -184,12 +184,7 @@ CASE(a_stream_that_keeps_up_gets_few_events_and_is_held_again_once_it_falls_behi
   int events = calls("cuEventRecord") - before;
   TRUE(events >= 8 && events <= 12); // and not one in 128
 
-  handle module, busy;
-  OK(CU(cuModuleLoadData, &module, "any image"));
-  OK(CU(cuModuleGetFunction, &busy, module, "busy"));
-  uint64_t ns = 300000, none = 0;
-  void *params[] = {&ns, &none, &none};
-  while (!me()->totals.holds) OK(CU(cuLaunchKernel, busy, 1, 1, 1, 1, 1, 1, 0, stream, params, NULL));
+  while (!me()->totals.holds) launch_busy_by(routed("cuLaunchKernel"), stream, 300000);
 }
 
 // The gate opens only after the launches, which the driver has room for.
@@ -209,14 +204,9 @@ CASE(a_hold_ends_and_does_not_recur_until_the_stream_moves) {
 CASE(a_shorter_queue_is_found_out) {
   use_device(0);
   stream = new_stream(NON_BLOCKING);
-  handle module, busy;
-  OK(CU(cuModuleLoadData, &module, "any image"));
-  OK(CU(cuModuleGetFunction, &busy, module, "busy"));
-  uint64_t ns = 300000, none = 0;
-  void *params[] = {&ns, &none, &none};
   while (!me()->totals.holds) {
     launch_store(stream);
-    OK(RAW(cuLaunchKernel, busy, 1, 1, 1, 1, 1, 1, 0, stream, params, NULL));
+    launch_busy_by(raw("cuLaunchKernel"), stream, 300000);
   }
 }
 
