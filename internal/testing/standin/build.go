@@ -8,6 +8,10 @@
 // GPURING_HIP_KERNELS may name any file that is not empty. Freeing memory waits
 // for the context's work, and freed memory cannot be read.
 //
+// CUDA's syncs, frees, pageable copies and module loads spin, yield or block as the context's
+// flags say, and a launch behind a full queue always yields. To yield is to call libc's
+// sched_yield between looks; with STANDIN_NEVER_YIELDS set, those waits spin instead.
+//
 // CUDA's calls block as the real driver's were seen to. While one thread waits
 //
 //	in a free                    cuEventCreate, cuEventRecord and cuCtxRecordEvent block

@@ -297,18 +297,17 @@ EXPORT int NAME(cuMemFree_v2, hipFree)(uint64_t addr) {
   return free_block(addr, 0);
 }
 
-// Memory that no call here made is the process's own, and pageable. A copy to it
-// waits inside the call; so does one from it, since nothing here can stage it.
+// Memory that no call here made is the process's own, and pageable. A copy to it takes
+// its place in the stream, and waits inside the call; so does one from it, as a large one does.
 static int copy_pageable(uint64_t dst, uint64_t src, size_t bytes, stream *s) {
   if (s->capture) {
     s->capture = CAPTURE_BROKEN;
     return CAPTURE_UNSUPPORTED;
   }
-  TRY(follow_default(s));
+  TRY(submit(s, (op){.kind = OP_PAGEABLE, .args = {dst, src, bytes}}));
   hold(s->object.context, &s->copying, 1);
-  int status = wait_for(s, s->queued, 1);
+  int status = wait_for(s, s->queued, HIP);
   hold(s->object.context, &s->copying, -1);
-  if (status == OK) memmove((void *)dst, (void *)src, bytes);
   return status;
 }
 
@@ -322,7 +321,7 @@ int copy(uint64_t dst, uint64_t src, size_t bytes, handle h) {
   // CUDA's copy between two pinned buffers waits inside the call too.
   int waits = !HIP && bytes && !s->capture && block_at(dst, bytes) && block_at(dst, bytes)->host &&
               block_at(src, bytes) && block_at(src, bytes)->host;
-  return waits ? wait_for(s, s->queued, 1) : OK;
+  return waits ? wait_for(s, s->queued, 0) : OK;
 }
 
 EXPORT int NAME(cuMemsetD8Async, hipMemsetD8Async)(uint64_t dst, unsigned char value, size_t bytes, handle h) {
@@ -332,11 +331,12 @@ EXPORT int NAME(cuMemsetD8Async, hipMemsetD8Async)(uint64_t dst, unsigned char v
   return submit(s, (op){.kind = OP_FILL, .args = {dst, value, bytes}});
 }
 
-// Modules. Every image holds the test kernels.
+// Modules. Every image holds the test kernels. On CUDA, loading one waits for the context's work.
 
 EXPORT int NAME(cuModuleLoadData, hipModuleLoadData)(handle *h, const void *image) {
   ENTER(NEED_HEALTH);
   if (!image) return INVALID_VALUE;
+  if (!HIP) TRY(wait_for_context(current()));
   module *m = new_object(MODULE, sizeof *m, current());
   for (int i = 0; i < KERNELS; i++) {
     function *f = new_object(FUNCTION, sizeof *f, current());

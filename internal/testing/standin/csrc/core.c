@@ -154,6 +154,7 @@ void destroy_objects(context *c, unsigned kinds) {
 void destroy_context(context *c) {
   destroy_objects(c, ~0u);
   c->object.live = 0;
+  *flags_of(c) = 0;
   if (!has_context(c->device)) c->device->status = c->device->silent = 0;
 }
 

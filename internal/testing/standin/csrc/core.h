@@ -51,6 +51,7 @@ enum { OK, STATUSES(X) };
 
 enum { DEVICES = 2, CONTEXT_DEPTH = 16, KERNELS = 7, KERNEL_ARGS = 4 };
 enum { MODE_GLOBAL, MODE_THREAD_LOCAL, MODE_RELAXED };
+enum { SCHEDULE_YIELD = 2, SCHEDULE_BLOCKING = 4, SCHEDULE = 7 }; // bits of a context's flags
 enum { CAPTURE_NONE, CAPTURE_ACTIVE, CAPTURE_BROKEN };
 
 typedef uintptr_t handle;
@@ -73,6 +74,7 @@ typedef struct {
   int silent; // no submission has revealed it yet
   context *primary;
   int references; // to the primary context
+  unsigned flags; // the primary context's, also before there is one
 } device;
 
 struct context {
@@ -80,6 +82,7 @@ struct context {
   device *device;
   stream *legacy, *whole;
   uint64_t id; // a primary context keeps its handle through a reset, but not this
+  unsigned flags; // unless it is a primary one
   int holding; // calls that wait for its work, and keep others out meanwhile
   int freeing; // those of them that free memory
 };
@@ -94,7 +97,7 @@ typedef struct {
   int64_t time;
 } event;
 
-typedef enum { OP_RECORD, OP_WAIT, OP_WORD, OP_HOST, OP_CALLBACK, OP_COPY, OP_FILL, OP_KERNEL } op_kind;
+typedef enum { OP_RECORD, OP_WAIT, OP_WORD, OP_HOST, OP_CALLBACK, OP_COPY, OP_PAGEABLE, OP_FILL, OP_KERNEL } op_kind;
 
 typedef struct op {
   struct op *next;
@@ -198,6 +201,13 @@ typedef struct hook hook;
   TRY(find_stream(h, &name))
 
 static inline int check_ordinal(int ordinal) { return ordinal < 0 || ordinal >= DEVICES ? INVALID_DEVICE : OK; }
+
+static inline unsigned *flags_of(context *c) { return c == c->device->primary ? &c->device->flags : &c->flags; }
+
+static inline int check_flags(unsigned flags) {
+  unsigned schedule = flags & SCHEDULE;
+  return flags > 0xff || schedule & (schedule - 1) ? INVALID_VALUE : OK;
+}
 
 // core.c
 void unlock_at_return(int *unused);

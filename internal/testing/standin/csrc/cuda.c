@@ -53,7 +53,7 @@ EXPORT int cuDevicePrimaryCtxReset_v2(int dev) {
 EXPORT int cuDevicePrimaryCtxGetState(int dev, unsigned *flags, int *active) {
   ENTER(NEED_INIT);
   TRY(check_ordinal(dev));
-  *flags = 0;
+  *flags = devices[dev].flags;
   *active = devices[dev].primary && devices[dev].primary->object.live;
   return OK;
 }
@@ -96,8 +96,9 @@ EXPORT int cuCtxRecordEvent(handle h, handle event_handle) {
 EXPORT int cuCtxCreate_v2(handle *h, unsigned flags, int dev) {
   ENTER(NEED_INIT);
   TRY(check_ordinal(dev));
-  if (flags || self.depth == CONTEXT_DEPTH) return INVALID_VALUE;
+  if (check_flags(flags) || self.depth == CONTEXT_DEPTH) return INVALID_VALUE;
   *h = (self.stack[self.depth++] = new_context(&devices[dev]))->object.handle;
+  current()->flags = flags;
   return OK;
 }
 

@@ -14,6 +14,11 @@
   PLAIN(cuDevicePrimaryCtxRelease, 11000, cuDevicePrimaryCtxRelease_v2)             \
   PLAIN(cuDevicePrimaryCtxReset, 11000, cuDevicePrimaryCtxReset_v2)                 \
   PLAIN(cuDevicePrimaryCtxSetFlags, 11000, cuDevicePrimaryCtxSetFlags_v2)           \
+  PLAIN(cuDevicePrimaryCtxGetState, 7000, cuDevicePrimaryCtxGetState)               \
+  PLAIN(cuCtxCreate, 3020, cuCtxCreate_v2)                                          \
+  PLAIN(cuCtxCreate, 12050, cuCtxCreate_v4)                                         \
+  PLAIN(cuCtxGetFlags, 7000, cuCtxGetFlags)                                         \
+  PLAIN(cuCtxSetFlags, 12010, cuCtxSetFlags)                                        \
   PLAIN(cuCtxDestroy, 4000, cuCtxDestroy_v2)                                        \
   PLAIN(cuCtxGetCurrent, 4000, cuCtxGetCurrent)                                     \
   PLAIN(cuCtxSetCurrent, 4000, cuCtxSetCurrent)                                     \
@@ -42,6 +47,8 @@
   BOTH(cuMemcpyAsync, 4000, cuMemcpyAsync, cuMemcpyAsync_ptsz)                      \
   BOTH(cuMemcpyDtoH, 3020, cuMemcpyDtoH_v2, cuMemcpyDtoH_v2_ptds)                   \
   BOTH(cuMemcpyDtoHAsync, 3020, cuMemcpyDtoHAsync_v2, cuMemcpyDtoHAsync_v2_ptsz)    \
+  BOTH(cuMemcpyHtoD, 3020, cuMemcpyHtoD_v2, cuMemcpyHtoD_v2_ptds)                   \
+  BOTH(cuMemcpyHtoDAsync, 3020, cuMemcpyHtoDAsync_v2, cuMemcpyHtoDAsync_v2_ptsz)    \
   BOTH(cuMemcpy2D, 3020, cuMemcpy2D_v2, cuMemcpy2D_v2_ptds)                         \
   BOTH(cuMemcpy3DAsync, 3020, cuMemcpy3DAsync_v2, cuMemcpy3DAsync_v2_ptsz)          \
   BOTH(cuStreamBeginCapture, 10010, cuStreamBeginCapture_v2, cuStreamBeginCapture_v2_ptsz) \

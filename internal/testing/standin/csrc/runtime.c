@@ -1,24 +1,46 @@
 // The calls of CUDA's driver that its runtime makes and gpuring's binding does
 // not: waits for a context, the other copies and launches, and per-thread forms.
+#include <unistd.h>
+
 #include "core.h"
 
-enum { MEMORY_HOST = 1, MEMORY_DEVICE, MEMORY_ARRAY, MEMORY_UNIFIED, SCHEDULE_BLOCKING = 4 };
-
-static unsigned primary_flags[DEVICES];
-
-static unsigned flags_of(const context *c) { return c == c->device->primary ? primary_flags[c->device - devices] : 0; }
+enum { MEMORY_HOST = 1, MEMORY_DEVICE };
 
 EXPORT int cuDevicePrimaryCtxSetFlags_v2(int dev, unsigned flags) {
   ENTER(NEED_INIT);
   TRY(check_ordinal(dev));
-  primary_flags[dev] = flags;
+  TRY(check_flags(flags));
+  devices[dev].flags = flags;
+  return OK;
+}
+
+EXPORT int cuCtxSetFlags(unsigned flags) {
+  ENTER(NEED_CONTEXT);
+  TRY(check_flags(flags));
+  BLOCK_WHILE(current()->holding);
+  *flags_of(current()) = flags;
   return OK;
 }
 
 EXPORT int cuCtxGetFlags(unsigned *flags) {
   ENTER(NEED_CONTEXT);
-  *flags = flags_of(current());
+  BLOCK_WHILE(current()->holding);
+  *flags = *flags_of(current());
   return OK;
+}
+
+int cuCtxCreate_v2(handle *, unsigned, int);
+
+EXPORT int cuCtxCreate_v4(handle *h, void *parameters, unsigned flags, int dev) {
+  return parameters ? NOT_SUPPORTED : cuCtxCreate_v2(h, flags, dev);
+}
+
+// A process is locked while the file that STANDIN_LOCKED names is there.
+EXPORT int cuCheckpointProcessGetState(int pid, int *state) {
+  ENTER(NEED_INIT);
+  const char *file = getenv("STANDIN_LOCKED");
+  *state = file && access(file, F_OK) == 0;
+  return pid > 0 ? OK : INVALID_VALUE;
 }
 
 EXPORT int cuStreamGetFlags(handle h, unsigned *flags) {
@@ -44,7 +66,7 @@ static int synchronize(context *c) {
   for (stream *s = first; s; s = s->next) *next++ = s->queued;
   next = queued;
   for (stream *s = first; s; s = s->next, next++) {
-    if (s->object.context == c && s->retired < *next) TRY(wait_for(s, *next, flags_of(c) & SCHEDULE_BLOCKING));
+    if (s->object.context == c && s->retired < *next) TRY(wait_for(s, *next, 0));
   }
   return health(c->device);
 }
@@ -61,12 +83,50 @@ EXPORT int cuCtxSynchronize_v2(handle h) {
   return synchronize(c);
 }
 
-EXPORT int cuPointerGetAttribute(unsigned *type, int attribute, uint64_t addr) {
+// Memory that the driver does not know is no error here, and has type 0.
+EXPORT int cuPointerGetAttributes(unsigned count, const int *attributes, unsigned **values, uint64_t addr) {
   enum { MEMORY_TYPE = 2 };
   ENTER(NEED_INIT);
   block *b = block_at(addr, 1);
-  if (attribute != MEMORY_TYPE || !b) return INVALID_VALUE;
-  *type = b->host ? MEMORY_HOST : MEMORY_DEVICE;
+  if (count != 1 || *attributes != MEMORY_TYPE) return INVALID_VALUE;
+  **values = !b ? 0 : b->host ? MEMORY_HOST : MEMORY_DEVICE;
+  return OK;
+}
+
+// Names. A graph's nodes are its operations, and a node's function is made when it is asked for.
+
+EXPORT int cuFuncGetName(const char **name, handle h) {
+  ENTER(NEED_INIT);
+  function *f;
+  TRY(find(h, FUNCTION, 0, (object **)&f));
+  *name = kernel_names[f->kernel];
+  return OK;
+}
+
+EXPORT int cuGraphGetNodes(handle h, op **nodes, size_t *count) {
+  ENTER(NEED_HEALTH);
+  FIND(graph, g, GRAPH, h);
+  size_t n = 0;
+  for (op *o = g->ops.head; o && (!nodes || n < *count); o = o->next, n++) {
+    if (nodes) nodes[n] = o;
+  }
+  *count = n;
+  return OK;
+}
+
+EXPORT int cuGraphNodeGetType(const op *node, int *type) {
+  enum { KERNEL_NODE, EMPTY_NODE = 5 };
+  ENTER(NEED_INIT);
+  *type = node->kind == OP_KERNEL ? KERNEL_NODE : EMPTY_NODE;
+  return OK;
+}
+
+EXPORT int cuGraphKernelNodeGetParams_v2(const op *node, handle *parameters) {
+  ENTER(NEED_CONTEXT);
+  if (node->kind != OP_KERNEL) return INVALID_VALUE;
+  function *f = new_object(FUNCTION, sizeof *f, current());
+  f->kernel = node->kernel;
+  *parameters = f->object.handle;
   return OK;
 }
 
@@ -117,6 +177,14 @@ static uint64_t address(place p) { return p.type == MEMORY_HOST ? p.host : p.dev
     return copy_and_wait(dst, src, bytes, default_stream);                         \
   }                                                                                \
   EXPORT int cuMemcpyDtoHAsync_v2##async(uint64_t dst, uint64_t src, size_t bytes, handle h) { \
+    ENTER(NEED_SUBMIT);                                                            \
+    return copy(dst, src, bytes, h ? h : default_stream);                          \
+  }                                                                                \
+  EXPORT int cuMemcpyHtoD_v2##sync(uint64_t dst, uint64_t src, size_t bytes) {     \
+    ENTER(NEED_SUBMIT);                                                            \
+    return copy(dst, src, bytes, default_stream);                                  \
+  }                                                                                \
+  EXPORT int cuMemcpyHtoDAsync_v2##async(uint64_t dst, uint64_t src, size_t bytes, handle h) { \
     ENTER(NEED_SUBMIT);                                                            \
     return copy(dst, src, bytes, h ? h : default_stream);                          \
   }                                                                                \
@@ -172,3 +240,6 @@ EXPORT int cuStreamEndCapture_ptsz(handle h, handle *result) { return cuStreamEn
 EXPORT int cuMemcpyAsync_ptsz(uint64_t dst, uint64_t src, size_t bytes, handle h) {
   return cuMemcpyAsync(dst, src, bytes, per_thread(h));
 }
+
+// A wait that no exported function makes, as the runtime's libraries do through the export tables.
+EXPORT int standin_private_sync(handle h) { return cuStreamSynchronize(h); }

@@ -2,7 +2,9 @@
 #include <sched.h>
 #include <signal.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "core.h"
 
@@ -115,7 +117,7 @@ static void run_kernel(stream *s, int kernel, const uint64_t *a) {
 
 int touches(const op *o, const block *b) {
   // Bit i is set where argument i is an address.
-  static const unsigned of_op[OP_KERNEL] = {[OP_WORD] = 1, [OP_COPY] = 3, [OP_FILL] = 1};
+  static const unsigned of_op[OP_KERNEL] = {[OP_WORD] = 1, [OP_COPY] = 3, [OP_PAGEABLE] = 3, [OP_FILL] = 1};
   static const unsigned of_kernel[KERNELS] = {[BUSY] = 2, [GATE] = 1, [COUNT] = 3, [REDUCE] = 9, [BLEND] = 7, [LEAKY] = 7};
   unsigned addresses = o->kind == OP_KERNEL ? of_kernel[o->kernel] : of_op[o->kind];
   for (int i = 0; i < KERNEL_ARGS; i++) {
@@ -156,6 +158,9 @@ static void run(stream *s, const op *o) {
     break;
   case OP_COPY:
     if (touch(s, a[0], a[2], 1) && touch(s, a[1], a[2], 1)) memmove((void *)a[0], (void *)a[1], a[2]);
+    break;
+  case OP_PAGEABLE:
+    memmove((void *)a[0], (void *)a[1], a[2]);
     break;
   case OP_FILL:
     if (touch(s, a[0], a[2], 1)) memset((void *)a[0], (int)a[1], a[2]);
@@ -227,6 +232,18 @@ int follow_default(stream *s) {
   return OK;
 }
 
+// Looks, without the lock, until the stream has got so far or its device has a fault. A look that
+// is not to yield still gives up the core, but not through libc: here the GPU needs one too.
+static void spin(const stream *s, uint64_t count, int yields) {
+  const volatile device *d = device_of(s);
+  yields = yields && !getenv("STANDIN_NEVER_YIELDS");
+  pthread_mutex_unlock(&lock);
+  while (__atomic_load_n(&s->retired, __ATOMIC_RELAXED) < count && (!d->status || d->silent)) {
+    yields ? sched_yield() : syscall(SYS_sched_yield);
+  }
+  pthread_mutex_lock(&lock);
+}
+
 static int has_room(const stream *s) { return !running(s) || s->queued - s->retired < QUEUE_DEPTH; }
 
 int submit(stream *s, op o) {
@@ -241,7 +258,7 @@ int submit(stream *s, op o) {
   }
   if (!has_room(s)) {
     hold(s->object.context, &s->full, 1);
-    BLOCK_WHILE(!has_room(s));
+    while (!has_room(s)) spin(s, s->retired + 1, !HIP);
     hold(s->object.context, &s->full, -1);
   }
   TRY(device_of(s)->status);
@@ -266,14 +283,14 @@ int submit(stream *s, op o) {
   return OK;
 }
 
+// Unless it is to sleep, a wait is made as the context's flags say.
 int wait_for(stream *s, uint64_t count, int sleep) {
+  unsigned schedule = *flags_of(s->object.context) & SCHEDULE;
   while (s->retired < count && !health(device_of(s))) {
-    if (sleep) {
+    if (sleep || schedule == SCHEDULE_BLOCKING) {
       pthread_cond_wait(&changed, &lock);
     } else {
-      pthread_mutex_unlock(&lock);
-      sched_yield();
-      pthread_mutex_lock(&lock);
+      spin(s, count, schedule == SCHEDULE_YIELD);
     }
   }
   return s->object.context->object.live ? health(device_of(s)) : CONTEXT_DESTROYED;
@@ -281,7 +298,7 @@ int wait_for(stream *s, uint64_t count, int sleep) {
 
 int wait_for_context(context *c) {
   for (stream *s = streams; s; s = s->next) {
-    if (s->object.context == c) TRY(wait_for(s, s->queued, 1));
+    if (s->object.context == c) TRY(wait_for(s, s->queued, HIP));
   }
   return OK;
 }
