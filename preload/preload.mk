@@ -4,12 +4,12 @@ LIB_OUT ?= build/lib
 
 .PHONY: preload lint-preload
 
-# libdl and libpthread are named outright, so that it also loads where they are not yet part of libc.
+# libpthread is named outright, so that it also loads where that is not yet part of libc.
 # It is moved into place, since writing over a library crashes the processes that have it loaded.
 preload:
 	mkdir -p "$(LIB_OUT)"
 	$(CC) -O2 -Wall -Wextra -Werror -shared -fPIC -o "$(LIB_OUT)/preload.new" preload/src/*.c \
-		-Wl,--no-as-needed -l:libdl.so.2 -l:libpthread.so.0
+		-Wl,--no-as-needed -l:libpthread.so.0
 	mv -f "$(LIB_OUT)/preload.new" "$(LIB_OUT)/libgpuring-preload.so"
 
 # The measuring programs import frameworks that only a machine with a GPU has.

@@ -60,6 +60,8 @@ func run(args []string, stdout, stderr io.Writer) (status int) {
 		status, err = launch.Main(args[1:], stdout, stderr)
 	case "doctor":
 		err = doctor(args[1:], stdout)
+	case trialCommand:
+		err = trialWait()
 	case "plan":
 		err = printPlan(args[1:], stdout)
 	case "bench":

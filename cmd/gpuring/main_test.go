@@ -26,7 +26,7 @@ import (
 
 // The test binary is also the command, for the children of bench and doctor.
 func TestMain(m *testing.M) {
-	if len(os.Args) > 1 && (os.Args[1] == "bench" || os.Args[1] == "version") {
+	if len(os.Args) > 1 && (os.Args[1] == "bench" || os.Args[1] == "version" || os.Args[1] == trialCommand) {
 		main()
 	}
 	_ = os.Setenv("GORACE", "atexit_sleep_ms=0")
@@ -110,6 +110,20 @@ func TestDoctorTriesRun(t *testing.T) {
 		require.Equal(t, false, report()["available"])
 		require.Regexp(t, "run +cannot work: .*"+want, succeed(t, "doctor"))
 	}
+}
+
+func TestDoctorTriesWhetherTheDriverYields(t *testing.T) {
+	use(t, rig.CUDAStandIn)
+	named := filepath.Join(t.TempDir(), "libcuda.so.1")
+	require.NoError(t, os.Symlink(os.Getenv("GPURING_CUDA_LIBRARY"), named))
+	sleeps := func() any { return objects(t, succeed(t, "doctor", "-json"))[0]["run"].(object)["sleeps"] }
+	require.Contains(t, succeed(t, "doctor"), "its calls reached no hook")
+
+	t.Setenv("GPURING_CUDA_LIBRARY", named)
+	require.Equal(t, true, sleeps())
+	t.Setenv("STANDIN_NEVER_YIELDS", "1")
+	require.Equal(t, false, sleeps())
+	require.Contains(t, succeed(t, "doctor"), "this driver did not yield")
 }
 
 func TestRunExitsAsAShellWould(t *testing.T) {

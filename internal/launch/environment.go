@@ -10,7 +10,7 @@ import (
 	"github.com/gpuring/gpuring/internal/launch/shared"
 )
 
-// ownPrefix begins each variable that the library reads; preload/src/shared.h lists them.
+// ownPrefix begins each variable that the launcher sets for the library.
 const ownPrefix = "GPURING_RUN_"
 
 // waitingEnv returns the variables that decide how the program waits.
@@ -26,14 +26,24 @@ func waitingEnv(o *options, libraryPath string) []string {
 	if o.observe {
 		env = append(env, ownPrefix+"OBSERVE=1")
 	}
+	if o.polls {
+		env = append(env, ownPrefix+"POLLS=1")
+	}
 	return env
 }
 
-// programEnv returns the program's whole environment. The flags replace whatever an
+// programEnv returns the program's whole environment, with more in it. The flags replace whatever an
 // outer launcher, or -print-env, has left there.
-func programEnv(o *options, libraryPath string, m *shared.Memory) []string {
-	env := slices.DeleteFunc(os.Environ(), func(entry string) bool {
-		return strings.HasPrefix(entry, ownPrefix) || strings.HasPrefix(entry, "LD_PRELOAD=")
-	})
-	return slices.Concat(env, waitingEnv(o, libraryPath), []string{ownPrefix + "MEMORY=" + m.Path, ownPrefix + "TOKEN=" + m.Token})
+func programEnv(o *options, libraryPath string, m *shared.Memory, more ...string) []string {
+	// The library tells AddressSanitizer this too, but not in a program that has default options of its own.
+	const asan = "verify_asan_link_order=0"
+	if options := os.Getenv("ASAN_OPTIONS"); !strings.Contains(options, asan) {
+		more = append(more, strings.TrimSuffix("ASAN_OPTIONS="+asan+":"+options, ":"))
+	}
+	added := slices.Concat(waitingEnv(o, libraryPath), more, []string{ownPrefix + "MEMORY=" + m.Path, ownPrefix + "TOKEN=" + m.Token})
+	return append(slices.DeleteFunc(os.Environ(), func(entry string) bool {
+		name, _, _ := strings.Cut(entry, "=")
+		return strings.HasPrefix(name, ownPrefix) || slices.ContainsFunc(added, func(ours string) bool { return strings.HasPrefix(ours, name+"=") }) ||
+			o.dump != "" && name == "CUDA_ENABLE_CPU_COREDUMP_ON_EXCEPTION" // 0 is the old way to say skip_abort
+	}), added...)
 }

@@ -7,7 +7,6 @@
 package launch
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -19,7 +18,9 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/internal/launch/dump"
 	"github.com/gpuring/gpuring/internal/launch/library"
+	"github.com/gpuring/gpuring/internal/launch/nvidia"
 	"github.com/gpuring/gpuring/internal/launch/process"
 	"github.com/gpuring/gpuring/internal/launch/report"
 	"github.com/gpuring/gpuring/internal/launch/shared"
@@ -31,7 +32,7 @@ import (
 const (
 	statusStalled = 124 // as timeout(1)
 	// reportGrace is how long the reports may still take once the launcher is told to end.
-	reportGrace = 3 * time.Second
+	reportGrace = 10 * time.Second
 )
 
 // Main runs the command line, and returns the status to exit with. If a signal ended
@@ -50,9 +51,11 @@ func Main(args []string, stdout, stderr io.Writer) (status int, err error) {
 		return 0, err
 	}
 	l := &launcher{options: o, stderr: stderr, messages: make(chan string, 256), ended: make(chan struct{})}
+	l.examined, l.dumped, l.asking, l.locked = map[int]bool{}, map[int]bool{}, map[int]bool{}, map[int]bool{}
 	if err := l.start(); err != nil {
 		l.jsonFile.abandon()
 		l.traceFile.abandon()
+		l.dumps.Tidy()
 		if l.listener != nil {
 			_ = l.listener.Close()
 		}
@@ -70,6 +73,8 @@ type launcher struct {
 	obstacle            string // to preloading into the program
 	jsonFile, traceFile *output
 	listener            net.Listener
+	dumps               dump.Folder // or ""
+	gpus                nvidia.Monitor
 	memory              *shared.Memory
 	loop                *reactor.Reactor
 	child               *process.Child
@@ -77,8 +82,13 @@ type launcher struct {
 	messages chan string   // for standard error
 	ended    chan struct{} // closed once the stall limit has ended the program
 
-	watcher *watch.Watcher // the loop's
-	ending  bool           // the loop's: the stall limit was passed
+	// These are the loop's.
+	watcher          *watch.Watcher
+	ending           bool // the stall limit was passed, or the program has ended
+	gathering        int  // commands that run, and dumps that are being read
+	afterwards       func()
+	examined, dumped map[int]bool // the processes for which -on-stall was run; whose dump is read
+	asking, locked   map[int]bool
 }
 
 // start checks all that can be checked before the program runs, and starts it.
@@ -109,7 +119,14 @@ func (l *launcher) start() error {
 	if l.loop, err = reactor.New(reactor.Options{Backend: "epoll", Logger: slog.New(slog.DiscardHandler)}); err != nil {
 		return err
 	}
-	env := programEnv(l.options, libraryPath, l.memory)
+	var more []string
+	if l.dump != "" {
+		if l.dumps, err = dump.New(l.dump); err != nil {
+			return err
+		}
+		more = l.dumps.Env()
+	}
+	env := programEnv(l.options, library.ForEveryUser(libraryPath), l.memory, more...)
 	var foreign bool
 	if l.obstacle, foreign = process.Obstacle(path); foreign {
 		env = os.Environ()
@@ -148,38 +165,25 @@ func (l *launcher) openOutputs(program string) (err error) {
 }
 
 func (l *launcher) print(message string) {
-	_, _ = io.WriteString(l.stderr, "gpuring: "+message+"\n")
-}
-
-// warn never blocks: while nobody reads standard error, warnings past a few hundred are dropped.
-func (l *launcher) warn(message string) {
-	select {
-	case l.messages <- message:
-	default:
-	}
+	_, _ = io.WriteString(l.stderr, "gpuring: "+strings.ReplaceAll(message, "\n", "\ngpuring: ")+"\n")
 }
 
 // look runs on the loop.
 func (l *launcher) look() {
-	overdue := l.watcher.Look(shared.Now())
-	if overdue == "" || l.ending {
-		return
+	if overdue := l.watcher.Look(shared.Now()); len(overdue) > 0 && !l.ending {
+		l.end(overdue)
 	}
-	l.ending = true
-	l.warn(fmt.Sprintf("%s; that is past -stall-limit %v, so the program is ended", overdue, l.stallLimit))
-	l.child.End(func(left int) {
-		if left > 0 {
-			l.warn(fmt.Sprintf("%d of its processes did not die of SIGKILL, and may be stuck in the GPU's kernel driver", left))
-		}
-		close(l.ended)
-	})
 }
 
 func (l *launcher) tick(err error) {
-	if err == nil {
-		l.look()
-		_, _ = l.loop.AfterFunc(l.watcher.Interval(), l.tick)
+	if err != nil {
+		return
 	}
+	l.look()
+	if l.memory.Seen()&shared.SeenHook != 0 {
+		l.gpus.Start(false)
+	}
+	_, _ = l.loop.AfterFunc(l.watcher.Next(), l.tick)
 }
 
 // onLoop runs fn there, and waits for it. The loop is never closed.
@@ -199,17 +203,15 @@ func (l *launcher) state() (s watch.State) {
 func (l *launcher) wait() int {
 	l.jsonFile.begin()
 	l.traceFile.begin()
-	l.watcher = watch.New(l.memory, watch.Options{
-		StallAfter: l.stallAfter, StallLimit: l.stallLimit, Running: l.child.Running, Alive: l.child.Alive, Warn: l.warn,
-	})
-	l.onLoop(func() { l.tick(nil) })
+	l.watcher = watch.New(l.memory, watch.Options{StallAfter: l.stallAfter, StallLimit: l.stallLimit, Host: l})
+	l.gpus.OnXid = func(x nvidia.Xid) { l.onLoop(func() { l.look(); l.watcher.Xid(x) }) }
 	if l.listener != nil {
+		l.gpus.Start(true)
 		go report.Serve(l.listener, l.state)
 	}
-	running, stop := context.WithCancel(context.Background())
-	traced, reported := make(chan error, 1), make(chan bool, 1)
-	go func() { traced <- l.writeTrace(running) }()
-	go func() { reported <- l.report(running, traced) }()
+	l.onLoop(func() { l.tick(nil) })
+	over, reported := make(chan struct{}), make(chan bool, 1)
+	go func() { reported <- l.report(over) }()
 
 	var status process.Status
 	select {
@@ -217,13 +219,18 @@ func (l *launcher) wait() int {
 	case <-l.ended:
 	}
 	var stalled bool
-	l.onLoop(func() { stalled, l.ending = l.ending, true })
+	l.onLoop(func() {
+		if stalled, l.ending = l.ending, true; !stalled {
+			l.look() // which may find a dump
+			l.afterGathering(func() { close(over) })
+		}
+	})
 	giveUp := l.child.Unheard()
 	if stalled {
 		<-l.ended
+		close(over)
 		giveUp = l.ended
 	}
-	stop()
 
 	complete := false
 	select {
@@ -234,6 +241,7 @@ func (l *launcher) wait() int {
 		case <-time.After(reportGrace):
 		}
 	}
+	l.dumps.Tidy()
 	if stalled {
 		return statusStalled
 	}
@@ -243,49 +251,44 @@ func (l *launcher) wait() int {
 	return 1
 }
 
-func (l *launcher) writeTrace(running context.Context) error {
+// write writes the files that the flags name.
+func (l *launcher) write(s watch.State) (err error) {
+	if l.jsonFile != nil {
+		err = l.jsonFile.failure(errors.Join(report.WriteJSON(l.jsonFile, s), l.jsonFile.Close()))
+	}
 	if l.traceFile == nil {
-		return nil
+		return err
 	}
-	trace := report.NewTrace(l.memory, l.traceFile)
-	for l.loop.After(report.TraceInterval).Wait(running) == nil {
-		trace.Drain()
+	dropped, traceErr := report.WriteTrace(l.traceFile, l.memory, s.Open)
+	if dropped > 0 && !l.quiet {
+		l.Warn(fmt.Sprintf("the trace has the last %d events, of %d", report.TraceRecords, report.TraceRecords+dropped))
 	}
-	warning, err := trace.Finish()
-	if warning != "" {
-		l.warn(warning)
-	}
-	return l.traceFile.failure(errors.Join(err, l.traceFile.Close()))
+	return errors.Join(err, l.traceFile.failure(errors.Join(traceErr, l.traceFile.Close())))
 }
 
-// report prints warnings while the program runs, and then all the rest. It reports
+// report prints warnings until the run is over, and then all the rest. It reports
 // whether the files were written.
-func (l *launcher) report(running context.Context, traced <-chan error) bool {
-	// The JSON does not wait for standard error, which may be stuck.
-	final, written := make(chan watch.State, 1), make(chan error, 1)
-	context.AfterFunc(running, func() {
-		state := l.state()
-		var err error
-		if l.jsonFile != nil {
-			err = l.jsonFile.failure(errors.Join(report.WriteJSON(l.jsonFile, state), l.jsonFile.Close()))
-		}
-		written <- errors.Join(err, <-traced)
-		final <- state
-	})
+func (l *launcher) report(over <-chan struct{}) bool {
+	// The files do not wait for standard error, which may be stuck.
+	final := make(chan watch.State, 1)
+	var err error
+	go func() {
+		<-over
+		s := l.state()
+		err = l.write(s)
+		final <- s
+	}()
 	for {
 		select {
 		case message := <-l.messages:
 			l.print(message)
-		case state := <-final:
+		case s := <-final:
 			for len(l.messages) > 0 {
 				l.print(<-l.messages)
 			}
 			if !l.quiet {
-				for _, line := range report.Summary(state, l.observe, l.obstacle) {
-					l.print(line)
-				}
+				l.print(strings.Join(report.Summary(s, report.Run{Observed: l.observe, Polls: l.polls, Obstacle: l.obstacle}), "\n"))
 			}
-			err := <-written
 			if err != nil {
 				_, _ = fmt.Fprintln(l.stderr, err)
 			}

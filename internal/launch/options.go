@@ -22,12 +22,12 @@ const usage = `Usage: gpuring run [flags] -- PROGRAM [ARGS...]
 Runs a CUDA program, unchanged, so that it sleeps while it waits for the GPU.`
 
 type options struct {
-	plan                     plan.Plan
-	observe, quiet, printEnv bool
-	json, trace              string
-	metrics                  string // host:port, or "" for no server
-	stallAfter, stallLimit   time.Duration
-	command                  []string
+	plan                            plan.Plan
+	observe, polls, quiet, printEnv bool
+	json, trace, dump, onStall      string
+	metrics                         string // host:port, or "" for no server
+	stallAfter, stallLimit          time.Duration
+	command                         []string
 }
 
 // parse reads the command line. Asked for help, it prints that and returns flag.ErrHelp.
@@ -36,13 +36,16 @@ func parse(args []string, help io.Writer) (*options, error) {
 	f := flag.NewFlagSet("gpuring run", flag.ContinueOnError)
 	f.SetOutput(io.Discard)
 	planText := f.String("plan", "auto", "the plan `text`: auto, auto:late_us=N or auto:cpu=F")
-	f.BoolVar(&o.observe, "observe", false, "change nothing, and report how much CPU the waits burn")
+	f.BoolVar(&o.observe, "observe", false, "never sleep, and report where the time goes")
+	f.BoolVar(&o.polls, "polls", false, "also sleep in the program's own loops of queries or of sched_yield")
 	f.BoolVar(&o.quiet, "quiet", false, "print no summary at exit")
 	f.StringVar(&o.json, "json", "", "write the summary to this `file` as one JSON object (- is standard output)")
 	f.StringVar(&o.trace, "trace", "", "write a timeline for Perfetto to this `file`")
 	f.StringVar(&o.metrics, "metrics", "", "serve /metrics and /healthz at this `address`; a bare port is on loopback")
 	after := f.String("stall-after", "10s", "warn of a wait that has not returned in this `time`; 0 never warns")
 	limit := f.String("stall-limit", "0", "end the program, with status 124, when a wait lasts this `time`; 0 never does")
+	f.StringVar(&o.onStall, "on-stall", "", "run this shell `command` once for each stalled process, with GPURING_PID set")
+	f.StringVar(&o.dump, "dump", "", "at a device fault or -stall-limit, name the kernel from a core dump of the GPU in this `folder`")
 	f.BoolVar(&o.printEnv, "print-env", false, "run nothing, and print the variables that give the same waiting with no launcher")
 
 	err := parseFlags(f, args)
@@ -68,6 +71,9 @@ func parse(args []string, help io.Writer) (*options, error) {
 	}
 	if err == nil {
 		o.stallLimit, err = duration("stall-limit", *limit)
+	}
+	if err == nil && o.onStall != "" && o.stallAfter == 0 && o.stallLimit == 0 {
+		err = errs.New(gpuring.ErrInvalid, "-on-stall would never run, since -stall-after and -stall-limit are both off")
 	}
 	if err == nil && o.metrics != "" {
 		o.metrics, err = address(o.metrics)
@@ -95,7 +101,7 @@ func parseFlags(f *flag.FlagSet, args []string) error {
 }
 
 func (o *options) checkFlag(name, value string) error {
-	takesText := name == "json" || name == "trace" || name == "metrics"
+	takesText := name == "json" || name == "trace" || name == "metrics" || name == "dump" || name == "on-stall"
 	switch {
 	case o.printEnv && (takesText || name == "observe" && o.observe || strings.HasPrefix(name, "stall-")):
 		return errs.New(gpuring.ErrInvalid, "-%s needs the launcher, so it cannot go with -print-env", name)
@@ -140,7 +146,7 @@ func address(text string) (string, error) {
 		_, err = strconv.ParseUint(port, 10, 16)
 	}
 	if err != nil {
-		return "", errs.New(gpuring.ErrInvalid, "-metrics %q is no address: write a port of up to 65535, such as 9400, or HOST:PORT", text)
+		return "", errs.New(gpuring.ErrInvalid, "-metrics %q is no address: write a port of up to 65535, such as 9477, or HOST:PORT", text)
 	}
 	if host == "" {
 		host = "127.0.0.1"

@@ -1,180 +1,312 @@
-// Sleeping and looking by the rule, and calling a sleeper back.
-//
-// Without us a waiting thread would be inside the driver, where its call has
-// taken effect. Asleep in a hook it is not, so another thread could change what
-// the call will mean: by recording its event again, destroying its stream or
-// context, or queuing work before its copy. The hooks of those calls first
-// recall the sleeper, and go on once it is in the driver.
-//
-//   IDLE -> WATCHING -> IDLE                by the thread
-//           WATCHING -> RECALLED            by another
-//                       RECALLED -> IDLE    by the thread, before a real call that may take long
-#define _GNU_SOURCE
-#include <linux/futex.h>
-#include <stdlib.h>
+#include "sleep.h"
+
+#include <sched.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "preload.h"
+#include "rule.h"
 
-enum { IDLE, WATCHING, RECALLED };
+// A look takes the driver a fraction of a microsecond, and Python a few. After a longer gap, the
+// thread has done something else. Right after a sleep everything is slower.
+#define GAP (6 * US)
+#define GAP_AFTER_SLEEP (30 * US)
+enum { MOST_GAPS = 4 }; // in a row, between the queries of one wait
 
-// A copy that is queued behind its work ends some microseconds sooner than one that
-// is made after it. So where the work has often ended soon after the spinning began,
-// the driver is left to do that spinning. If it then spins long, that stops in proportion.
-#define PUNCTUAL (150 * US)
-#define SPIN_PER_PUNCTUAL_WAIT (10 * US)
-enum { PUNCTUAL_STREAK = 32 };
+// No sleep fits into a wait this short. One that was, after the same launches, spins this long unruled.
+#define BRIEF (20 * US)
 
-// A recalled thread is taken to be in the driver once its call has returned, or has
-// used this much CPU, or has lasted this long. The limit is for one that is stopped.
-#define ENTRY_CPU (100 * US)
-#define ENTRY_TIME (50 * MS)
-#define RECALL_LIMIT (1000 * MS)
-#define RECALL_NAP (30 * US)
+// Reading the CPU clock is a system call. A call that is shorter than this is taken to have spun,
+// and a longer one starts from a reading that is up to this old.
+#define MEASURED (100 * US)
+#define CPU_READING_LASTS MS
 
-atomic_int contexts_ending;
+// A launch that waits after this many that did not is behind a full queue, and there is no hurry. It
+// sleeps for a share of the time that the launches have taken, but no longer than a thousand
+// empty kernels run, unless it has waited for many times that already.
+enum { FAR_AHEAD = 64, AHEAD_SHARE = 128, HELD_SHARE = 32 };
+#define SHORTEST_HOLD (50 * US)
+#define USUAL_HOLD MS
+#define LONGEST_HOLD (10 * MS)
 
-// Unlike nanosleep, this is no cancellation point.
-static void futex_sleep(atomic_int *word, int value, int64_t ns) {
-  struct timespec t = {ns / (1000 * MS), ns % (1000 * MS)};
-  syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, value, &t);
+enum { POINTS = 32 };
+
+// Never freed: a new thread takes over that of one that has ended, with what it learnt.
+struct learning {
+  struct learning *next;
+  bool taken;
+  struct rule_waiter waiter;
+  struct rule_wait wait;
+  uint64_t waits, keys[POINTS], used[POINTS];
+  struct rule_point points[POINTS], *point;
+};
+
+struct settings settings;
+THREAD_LOCAL struct waiter waiter;
+
+static struct learning *all_learning;
+static pthread_key_t learning_key;
+static bool prepared;
+static uint32_t unhooked_name, yield_name;
+
+static int64_t number(const char *variable, double scale, double least, double most) {
+  const char *text = getenv(variable);
+  char *end;
+  double value = text ? strtod(text, &end) : 0;
+  return text && !*end && value >= least && value <= most ? (int64_t)(value * scale + 0.5) : 0;
 }
 
-bool watch_begin(struct thread *t, uintptr_t watched, bool exposed) {
-  atomic_store_explicit(&t->watched, watched, memory_order_relaxed);
-  atomic_store_explicit(&t->exposed, exposed, memory_order_relaxed);
-  t->watch = WATCHING;
-  if (!contexts_ending) return true;
-  watch_end(t);
-  return false;
+void sleep_read_settings(void) {
+  settings.late_ns = number("GPURING_RUN_LATE_US", 1e3, 1, 1e6);
+  settings.cpu_ppm = number("GPURING_RUN_CPU", 1e6, 0.001, 1);
+  settings.observe = number("GPURING_RUN_OBSERVE", 1, 1, 1);
+  settings.polls = number("GPURING_RUN_POLLS", 1, 1, 1);
 }
 
-void watch_end(struct thread *t) { atomic_store_explicit(&t->watch, IDLE, memory_order_release); }
-
-bool recalled(const struct thread *t) { return t->watch == RECALLED; }
-
-// The kernel's name for the CPU clock of a thread of this process.
-static clockid_t cpu_clock(int tid) { return (clockid_t)(~(unsigned)tid << 3 | 6); }
-
-static void await_entry(struct thread *t, uint64_t returns) {
-  atomic_int never = 0;
-  for (int64_t limit = now() + RECALL_LIMIT; recalled(t) && now() < limit;) futex_sleep(&never, 0, RECALL_NAP);
-  clockid_t clock = cpu_clock(t->tid);
-  int64_t enough = clock_ns(clock) + ENTRY_CPU, limit = now() + ENTRY_TIME;
-  while (t->returns == returns && clock_ns(clock) < enough && now() < limit) futex_sleep(&never, 0, RECALL_NAP);
+static void thread_ended(void *learning) {
+  waiter.learning = NULL;
+  waiter.ruled = false;
+  STORE(((struct learning *)learning)->taken, false);
 }
 
-void recall(const struct thread *caller, uintptr_t watched, bool only_exposed) {
-  for (struct thread *t = all_threads; t; t = t->next) {
-    uint64_t returns = t->returns;
-    int state = t->watch;
-    if (t == caller || state == IDLE || (watched && t->watched != watched) || (only_exposed && !t->exposed)) continue;
-    if (!atomic_compare_exchange_strong(&t->watch, &state, RECALLED) && state == IDLE) continue;
-    syscall(SYS_futex, &t->watch, FUTEX_WAKE_PRIVATE, 1);
-    await_entry(t, returns);
+void sleep_prepare(void) {
+  if (prepared) return;
+  prepared = !pthread_key_create(&learning_key, thread_ended);
+  unhooked_name = record_name(NAME_CALL, "other", strlen("other"));
+  yield_name = record_name(NAME_CALL, "sched_yield", strlen("sched_yield"));
+}
+
+// It does not call malloc, whose own locks may be what yields.
+static SELDOM struct learning *take_learning(void) {
+  if (!prepared) return NULL;
+  KEEP_ERRNO;
+  struct learning *l = LOAD(all_learning);
+  while (l && __atomic_exchange_n(&l->taken, true, __ATOMIC_ACQUIRE)) l = l->next;
+  if (!l) {
+    if ((l = mmap(NULL, sizeof *l, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) == MAP_FAILED) return NULL;
+    l->taken = true;
+    l->point = l->points;
+    rule_waiter_init(&l->waiter, settings.late_ns, settings.cpu_ppm);
+    while (!__atomic_compare_exchange_n(&all_learning, &l->next, l, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) continue;
   }
+  pthread_setspecific(learning_key, l);
+  return waiter.learning = l;
 }
 
-int64_t sleep_for(struct call *call, int64_t from, int64_t ns) {
-  struct thread *t = call->thread;
-  if (!t->slack) {
-    t->slack = syscall(SYS_prctl, PR_GET_TIMERSLACK, 0L, 0L, 0L, 0L);
-    if (t->slack > 1) prctl(PR_SET_TIMERSLACK, 1UL);
+// Finds what is known of a kind of wait. A new kind replaces the one that was used longest ago.
+static void choose_point(struct learning *l, uint64_t key) {
+  size_t i = 0, oldest = 0;
+  for (; i < POINTS && l->keys[i] != key; i++) {
+    if (l->used[i] < l->used[oldest]) oldest = i;
   }
-  futex_sleep(&t->watch, WATCHING, ns);
-  int64_t took = now() - from;
-  REPORT(slept_ns, took);
-  REPORT(sleeps, 1);
-  report_trace(call, TRACE_SLEEP, from, from + took, (uint64_t)ns);
-  return took;
-}
-
-void sleep_end(struct thread *t) {
-  if (t->slack > 1) prctl(PR_SET_TIMERSLACK, (unsigned long)t->slack);
-  t->slack = 0;
-}
-
-static struct learning *learning_of(struct thread *t) {
-  if (!t->learning && (t->learning = calloc(1, sizeof *t->learning))) {
-    rule_waiter_init(&t->learning->waiter, settings.late_ns, settings.cpu_ppm);
+  if (i == POINTS) {
+    l->keys[i = oldest] = key;
+    if (l->waits) rule_point_inherit(&l->points[i], l->point);
   }
-  return t->learning;
+  l->used[i] = ++l->waits;
+  l->point = &l->points[i];
 }
 
-static void learn(struct learning *l, int64_t done, int64_t spun) {
-  struct rule_unmet unmet;
-  l->last->punctual = spun < PUNCTUAL ? l->last->punctual + 1 : -spun / SPIN_PER_PUNCTUAL_WAIT;
-  rule_done(&l->wait, &l->waiter, &l->last->rule, done);
-  if (rule_review(&l->waiter, &unmet)) report_unmet(&unmet);
+static void read_cpu(int64_t at) {
+  waiter.cpu = clock_ns(CLOCK_THREAD_CPUTIME_ID);
+  waiter.cpu_at = at;
 }
 
-static struct point *point_of(struct learning *l, uint64_t work) {
-  struct point *p = l->points, *oldest = p;
-  for (; p < l->points + THREAD_POINTS && !(p->used && p->work == work); p++) {
-    if (p->used < oldest->used) oldest = p;
-  }
-  if (p == l->points + THREAD_POINTS) {
-    p = oldest;
-    p->work = work;
-    p->punctual = 0;
-    if (l->last) rule_point_inherit(&p->rule, &l->last->rule);
-  }
-  p->used = ++l->waits;
-  return l->last = p;
+static void restore_slack(void *slack) { syscall(SYS_prctl, PR_SET_TIMERSLACK, slack, 0L, 0L, 0L); }
+
+// Unlike libc's sleeps, this is no cancellation point. A signal ends it, and the driver looks again.
+static void sleep_exactly(int64_t ns) {
+  KEEP_ERRNO;
+  struct _pthread_cleanup_buffer cleanup;
+  long slack = syscall(SYS_prctl, PR_GET_TIMERSLACK, 0L, 0L, 0L, 0L);
+  _pthread_cleanup_push(&cleanup, restore_slack, (void *)slack);
+  if (slack > 1) syscall(SYS_prctl, PR_SET_TIMERSLACK, 1L, 0L, 0L, 0L);
+  syscall(SYS_nanosleep, &(struct timespec){ns / (1000 * MS), ns % (1000 * MS)}, NULL);
+  _pthread_cleanup_pop(&cleanup, slack > 1);
 }
 
-static int64_t sleep_and_learn(struct call *call, struct learning *l, int64_t from, int64_t ns) {
-  int64_t cpu = rule_wants_cpu(&l->waiter) ? clock_ns(CLOCK_THREAD_CPUTIME_ID) : -1;
-  int64_t took = sleep_for(call, from, ns);
+static void trace_looks(int64_t until) {
+  struct waiter *w = &waiter;
+  if (!w->looks) return;
+  record_trace(&(struct shared_trace){.kind = TRACE_LOOKS, .start_ns = w->looks_from, .end_ns = until, .count = w->looks});
+  w->looks = 0;
+}
+
+static void sleep_from(int64_t at, int64_t ns) {
+  struct waiter *w = &waiter;
+  struct rule_waiter *host = w->ruled ? &w->learning->waiter : NULL;
+  trace_looks(at);
+  int64_t cpu = host && rule_wants_cpu(host) ? clock_ns(CLOCK_THREAD_CPUTIME_ID) : -1;
+  sleep_exactly(ns);
   if (cpu >= 0) cpu = clock_ns(CLOCK_THREAD_CPUTIME_ID) - cpu;
-  if (took >= ns) rule_slept(&l->waiter, ns, took, cpu); // or a signal cut it short
-  return from + took;
+  int64_t took = now() - at;
+  if (host) rule_slept(host, ns, took, cpu);
+  w->slept += took;
+  w->spun -= took;
+  w->left = at + took;
+  ADD(process->totals.slept_ns, took);
+  ADD(process->totals.sleeps, 1);
+  record_trace(&(struct shared_trace){.kind = TRACE_SLEEP, .start_ns = at, .end_ns = w->left, .count = ns});
 }
 
-bool look_until_done(struct call *call, int (*look)(handle), handle h) {
-  struct thread *t = call->thread;
-  int status = look(h);
-  struct learning *l = status == NOT_READY ? learning_of(t) : NULL;
-  if (!l) return status == OK;
+static bool far_ahead(void) { return waiter.in == IN_QUEUING && waiter.launches >= FAR_AHEAD; }
 
-  call->cpu_from = clock_ns(CLOCK_THREAD_CPUTIME_ID) - (now() - call->began);
-  struct point *p = point_of(l, mix(t->work ? t->work : call->on, (uint64_t)call->form->call));
-  int64_t at = now(), looks_from = call->began, spun_from = 0;
-  uint64_t looks = 1;
-  rule_begin(&l->wait, &l->waiter, &p->rule, at, t->first_launch);
-  while ((status = look(h)) == NOT_READY && !recalled(t)) {
-    at = now();
-    looks++;
-    int64_t ns = rule_pending(&l->wait, &l->waiter, at, 0);
-    if (ns > 0) {
-      report_trace(call, TRACE_LOOKS, looks_from, at, looks);
-      looks_from = sleep_and_learn(call, l, at, ns);
-      looks = 0;
-      continue;
-    }
-    sleep_end(t); // now, and not when the program is waiting for us
-    if (!spun_from) spun_from = at;
-    if (call->small_copy && p->punctual >= PUNCTUAL_STREAK) {
-      l->left_at = at;
-      break;
+static uint64_t brief_bit(void) { return UINT64_C(1) << (waiter.key >> 58); }
+
+// A wait is told from others by the call, and by what was launched before it. The later waits of
+// one call, such as those for each piece of a large copy, are a kind of their own.
+static void begin_wait(int64_t at) {
+  struct waiter *w = &waiter;
+  if (!w->since) STORE(thread->since_ns, w->since = at);
+  w->key = mix(mix(w->work ? w->work : w->on, w->call), w->looked) | 1;
+  if (w->in != NO_CALL && !w->looked && !(w->brief & brief_bit()) && at - w->since < MEASURED) read_cpu(at);
+  w->began = at;
+  w->looked = true;
+}
+
+static void end_wait(void) {
+  struct waiter *w = &waiter;
+  struct learning *l = w->learning;
+  struct rule_unmet unmet;
+  trace_looks(w->left);
+  if (w->ruled) {
+    rule_done(&l->wait, &l->waiter, l->point, w->left);
+    if (rule_review(&l->waiter, &unmet) && shared) {
+      STORE(shared->unmet_late_us, (uint32_t)(unmet.late_ns / US));
+      STORE(shared->unmet_cpu_ppm, (uint32_t)unmet.cpu_ppm);
     }
   }
-  at = now();
-  report_trace(call, TRACE_LOOKS, looks_from, at, looks + (status != NOT_READY));
-  sleep_end(t);
-  if (status != OK) return false;
-  learn(l, l->done_at = at, spun_from ? at - spun_from : 0);
-  return true;
+  w->brief = w->left - w->began < BRIEF ? w->brief | brief_bit() : w->brief & ~brief_bit();
+  w->spun += w->left - w->began;
+  w->began = 0;
+  w->ruled = w->woke = false;
 }
 
-void copy_ended(struct call *call, int64_t end) {
-  struct learning *l = call->thread->learning;
-  if (!l) return;
-  if (l->done_at > call->began) l->copy_time = clamp(end - l->done_at, 0, l->copy_time + l->copy_time / 4 + US);
-  if (l->left_at <= call->began) return;
-  int64_t done = clamp(end - l->copy_time, l->left_at, end);
-  rule_pending(&l->wait, &l->waiter, done, 0); // the driver was looking all the while
-  learn(l, done, done - l->left_at);
+static int64_t length_of_sleep(int64_t at, bool may_be_working) {
+  struct waiter *w = &waiter;
+  if (settings.observe) return 0;
+  if (far_ahead()) {
+    int64_t usual = clamp((at - w->first_launch) / AHEAD_SHARE, SHORTEST_HOLD, USUAL_HOLD);
+    return clamp((at - w->began) / HELD_SHARE, usual, LONGEST_HOLD);
+  }
+  if (!w->ruled) {
+    if ((may_be_working || w->brief & brief_bit()) && at - w->began < BRIEF) return 0;
+    struct learning *l = w->learning ? w->learning : take_learning();
+    if (!l) return 0;
+    choose_point(l, w->key);
+    rule_begin(&l->wait, &l->waiter, l->point, w->began, w->first_launch);
+    w->ruled = true;
+  }
+  return rule_pending(&w->learning->wait, &w->learning->waiter, at, 0);
+}
+
+static bool after_gap(int64_t at) { return waiter.began && at - waiter.left > (waiter.woke ? GAP_AFTER_SLEEP : GAP); }
+
+static bool look(int64_t at, bool may_be_working) {
+  struct waiter *w = &waiter;
+  if (!w->began) begin_wait(at);
+  if (!w->looks++) w->looks_from = at;
+  w->left = at;
+  int64_t ns = length_of_sleep(at, may_be_working);
+  if (ns > 0) sleep_from(at, ns);
+  else if (w->looks == 1) w->left = now(); // the start of a wait takes time, which is no gap
+  return w->woke = ns > 0;
+}
+
+// Takes a look outside any hooked call.
+static bool look_between_calls(int64_t at, uint32_t call, uint64_t on) {
+  struct waiter *w = &waiter;
+  if (w->since && (after_gap(at) || w->call != call || w->on != on)) sleep_end(false);
+  w->call = call;
+  w->on = on;
+  return look(at, call != unhooked_name);
+}
+
+// A query tells when the wait has ended. So one gap, as from an interrupt or cold caches, only costs a sleep.
+void sleep_before_query(uint32_t call, uint64_t on) {
+  int64_t at = now();
+  bool gap = after_gap(at);
+  waiter.gaps = gap ? waiter.gaps + 1 : 0;
+  if (!gap || !waiter.ruled || waiter.gaps > MOST_GAPS) look_between_calls(at, call, on);
+}
+
+// The driver's own threads, which make no call, are left as they are.
+int sleep_driver_yields(void) {
+  struct waiter *w = &waiter;
+  bool slept;
+  if (!thread) return sched_yield();
+  if (w->in == NO_CALL) { // it came in by a private table
+    slept = look_between_calls(now(), unhooked_name, 0);
+    STORE(thread->poll_seen_ns, w->left);
+    STORE(thread->poll_on, 0);
+    STORE(thread->poll_call, unhooked_name);
+    STORE(thread->poll_since_ns, w->since);
+  } else {
+    int64_t at = now();
+    if (w->in != IN_SYNC && after_gap(at)) end_wait();
+    if (!w->looked) record_seen(SEEN_YIELD);
+    slept = look(at, false);
+  }
+  if (slept || !settings.program_yields) return 0;
+  int result = sched_yield();
+  w->left = now();
+  return result;
+}
+
+int sleep_program_yields(void) {
+  static THREAD_LOCAL int64_t first, last;
+  static THREAD_LOCAL bool slept;
+  if (waiter.in != NO_CALL) return sched_yield();
+  // A thread that yields now and then gets no record.
+  int64_t at = now();
+  if (at - last > (slept ? GAP_AFTER_SLEEP : GAP)) first = at;
+  if (!thread && at - first >= BRIEF) record_thread();
+  bool between_queries = waiter.since && waiter.call != yield_name && !after_gap(at);
+  slept = thread && !between_queries && look_between_calls(at, yield_name, 0);
+  int result = slept ? 0 : sched_yield();
+  waiter.left = last = now();
+  return result;
+}
+
+void sleep_time_call(void) {
+  STORE(thread->since_ns, waiter.since = now());
+  if (waiter.since - waiter.cpu_at > CPU_READING_LASTS) read_cpu(waiter.since);
+}
+
+// Returns the CPU used in a call. The thread is taken to have run from the last reading to its start.
+static int64_t cpu_of_call(int64_t end) {
+  struct waiter *w = &waiter;
+  int64_t length = end - w->since, before = w->cpu + w->since - w->cpu_at;
+  if (length < MEASURED || w->in == NO_CALL || w->since - w->cpu_at > CPU_READING_LASTS) return length - w->slept;
+  read_cpu(end);
+  return clamp(w->cpu - before, 0, length);
+}
+
+void sleep_end(bool synchronises) {
+  struct waiter *w = &waiter;
+  if (w->began) end_wait();
+  int64_t end = w->in == NO_CALL ? w->left : now(), cpu = cpu_of_call(end), looking = w->spun + w->slept;
+  bool is_long = end - w->since >= MEASURED;
+
+  // What a copy uses beyond its looks, it uses to move pageable memory. Waking costs no more than a brief wait.
+  if (w->in == IN_COPY && is_long && cpu - w->spun > w->slept / 8 + BRIEF) {
+    ADD(process->totals.copying_ns, cpu - w->spun);
+    cpu = w->spun;
+  } else if (synchronises && !w->looked && is_long) {
+    if (2 * cpu > end - w->since) ADD(process->totals.unserved_ns, cpu);
+    else if (end - w->since > CPU_READING_LASTS) record_seen(SEEN_BLOCKING);
+  }
+  if (synchronises) ADD(process->totals.waits, 1);
+  if (synchronises || (w->looked && (w->in != NO_CALL || looking >= BRIEF))) {
+    record_wait(&(struct shared_trace){.kind = w->in == IN_QUEUING ? TRACE_HOLD : TRACE_WAIT, .call = w->call, .on = w->on,
+                                       .start_ns = w->since, .end_ns = end, .work = w->work, .count = w->launches}, cpu);
+  }
+
+  // A brief wait may have had nothing to do with the launches, and leaves them for the next. A thread
+  // that is far ahead stays so until it synchronises.
+  w->synced |= synchronises;
+  if (looking >= BRIEF && (synchronises || w->launches < FAR_AHEAD)) w->work = w->launches = w->first_launch = 0;
+  w->since = w->spun = w->slept = 0;
+  w->looked = false;
 }

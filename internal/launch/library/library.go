@@ -46,11 +46,46 @@ func Find(source fs.FS) (string, error) {
 	case !strings.ContainsAny(path, unsafeInPath):
 		return path, nil
 	}
+	return copied(path, cacheFolders())
+}
+
+// ForEveryUser returns the library at a path that a child can still load once it has changed its user,
+// as root's often do: otherwise its loader would complain. Failing that it returns the same path.
+func ForEveryUser(path string) string {
+	if os.Geteuid() != 0 || readableByAll(path) {
+		return path
+	}
+	for _, base := range []string{os.TempDir(), "/tmp"} {
+		folder := temporaryFolder(base)
+		if !readableByAll(base) || private(folder) != nil || os.Chmod(folder, 0o755) != nil {
+			continue
+		}
+		if public, err := copied(path, []string{folder}); err == nil && readableByAll(public) {
+			// systemd-tmpfiles leaves a folder alone while it is locked, which is until this process ends.
+			if fd, err := unix.Open(folder, unix.O_RDONLY|unix.O_CLOEXEC, 0); err == nil {
+				_ = unix.Flock(fd, unix.LOCK_SH|unix.LOCK_NB)
+			}
+			return public
+		}
+	}
+	return path
+}
+
+func readableByAll(path string) bool {
+	info, err := os.Stat(path)
+	if err != nil || info.IsDir() && info.Mode()&0o001 == 0 || !info.IsDir() && info.Mode()&0o004 == 0 {
+		return false
+	}
+	target, _ := filepath.EvalSymlinks(path)
+	return (path == filepath.Dir(path) || readableByAll(filepath.Dir(path))) && (target == path || readableByAll(target))
+}
+
+func copied(path string, folders []string) (string, error) {
 	content, err := os.ReadFile(path)
 	if err != nil {
 		return "", errs.New(gpuring.ErrIO, "cannot read the preload library: %w", err)
 	}
-	return cached(sha256.Sum256(content), func(file string) error { return os.WriteFile(file, content, 0o700) })
+	return cached(folders, sha256.Sum256(content), func(file string) error { return os.WriteFile(file, content, 0o700) })
 }
 
 // Preload returns a value of LD_PRELOAD with the library in it, once. It comes last,
@@ -107,7 +142,7 @@ func check(path string) error {
 // The compiler's arguments, before and after the files.
 var (
 	compileFlags = []string{"-shared", "-fPIC", "-O2"}
-	linkFlags    = []string{"-Wl,--no-as-needed", "-l:libdl.so.2", "-l:libpthread.so.0"} // as in preload/preload.mk
+	linkFlags    = []string{"-Wl,--no-as-needed", "-l:libpthread.so.0"} // as in preload/preload.mk
 )
 
 func compiled(source fs.FS) (string, error) {
@@ -120,7 +155,7 @@ func compiled(source fs.FS) (string, error) {
 		content, _ := fs.ReadFile(source, name)
 		_, _ = fmt.Fprintf(hash, "%s %d %s", name, len(content), content)
 	}
-	return cached([sha256.Size]byte(hash.Sum(nil)), func(file string) error {
+	return cached(cacheFolders(), [sha256.Size]byte(hash.Sum(nil)), func(file string) error {
 		folder := filepath.Dir(file)
 		if err := os.CopyFS(folder, source); err != nil {
 			return err
@@ -137,50 +172,55 @@ func compiled(source fs.FS) (string, error) {
 	})
 }
 
-// cached returns the library with this key, after having create write it if it is not
-// there. Of several processes that do so at once, each moves a whole file into place.
-func cached(key [sha256.Size]byte, create func(file string) error) (string, error) {
-	cache, err := cacheFolder()
-	if err != nil {
-		return "", err
-	}
-	path := filepath.Join(cache, fmt.Sprintf("%x", key[:8]), Name)
-	if check(path) == nil {
-		return path, nil
-	}
-	scratch, err := os.MkdirTemp(cache, "new-")
-	if err == nil {
-		defer func() { _ = os.RemoveAll(scratch) }()
-		file := filepath.Join(scratch, Name)
-		if err = create(file); err == nil {
-			err = cmp.Or(check(file), os.MkdirAll(filepath.Dir(path), 0o700))
-		}
-		if err == nil {
-			err = os.Rename(file, path)
-		}
-	}
-	if err != nil {
-		return "", errs.New(gpuring.ErrIO, "no preload library: %w", err)
-	}
-	return path, nil
-}
-
-// cacheFolder prefers the user's cache. A service often has no home to write to.
-func cacheFolder() (string, error) {
-	var folders []string
-	if base, err := os.UserCacheDir(); err == nil {
-		folders = append(folders, filepath.Join(base, "gpuring"))
-	}
-	temporary, _ := filepath.Abs(filepath.Join(os.TempDir(), fmt.Sprint("gpuring-", os.Geteuid())))
+// cached returns the library with this key, from the first folder that has it or can take it. There
+// create writes it. Of several processes that do so at once, each moves a whole file into place.
+func cached(folders []string, key [sha256.Size]byte, create func(file string) error) (string, error) {
 	var reasons []string
-	for _, folder := range append(folders, temporary) {
+	for _, folder := range folders {
+		path := filepath.Join(folder, fmt.Sprintf("%x", key[:8]), Name)
 		err := private(folder)
+		if err == nil && check(path) == nil {
+			return path, nil
+		}
 		if err == nil {
-			return folder, nil
+			err = makeIn(folder, path, create)
+		}
+		if err == nil {
+			return path, nil
 		}
 		reasons = append(reasons, err.Error())
 	}
-	return "", errs.New(gpuring.ErrIO, "the preload library needs a private folder, so set XDG_CACHE_HOME to one (%s)", strings.Join(reasons, "; "))
+	return "", errs.New(gpuring.ErrIO, "no preload library: %s. If it is the folders, set XDG_CACHE_HOME to a private one",
+		strings.Join(slices.Compact(reasons), "; "))
+}
+
+func makeIn(folder, path string, create func(file string) error) error {
+	scratch, err := os.MkdirTemp(folder, "new-")
+	if err != nil {
+		return err
+	}
+	defer func() { _ = os.RemoveAll(scratch) }()
+	file := filepath.Join(scratch, Name)
+	if err := create(file); err != nil {
+		return err
+	}
+	if err := cmp.Or(check(file), os.Chmod(file, 0o755), os.MkdirAll(filepath.Dir(path), 0o755), os.Chmod(filepath.Dir(path), 0o755)); err != nil {
+		return err
+	}
+	return os.Rename(file, path)
+}
+
+// cacheFolders prefers the user's cache. A service often has no home to write to.
+func cacheFolders() (folders []string) {
+	if base, err := os.UserCacheDir(); err == nil {
+		folders = append(folders, filepath.Join(base, "gpuring"))
+	}
+	return append(folders, temporaryFolder(os.TempDir()))
+}
+
+func temporaryFolder(base string) string {
+	folder, _ := filepath.Abs(filepath.Join(base, fmt.Sprint("gpuring-", os.Geteuid())))
+	return folder
 }
 
 // private makes a folder into which nobody else can put code.

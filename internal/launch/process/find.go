@@ -90,10 +90,12 @@ func Obstacle(path string) (reason string, foreign bool) {
 		return "is setgid" + ignored, false
 	case capabilities > 0 && os.Getuid() != 0:
 		return "has file capabilities" + ignored, false
-	case f.Machine != machines[runtime.GOARCH]:
+	case f.Machine != machines[runtime.GOARCH] || f.Class != elf.ELFCLASS64:
 		return "is built for another processor (" + f.Machine.String() + ")", true
-	case slices.ContainsFunc(libraries, func(name string) bool { return strings.HasPrefix(filepath.Base(name), "libc.musl") }):
-		return "is linked against musl, not glibc", true
+	case slices.ContainsFunc(libraries, func(name string) bool {
+		return name == "libc.so" || strings.HasPrefix(filepath.Base(name), "libc.musl")
+	}):
+		return "is linked against musl, not glibc", false
 	case len(soname) == 0 && !slices.ContainsFunc(f.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP }):
 		return "is statically linked, so no library can be preloaded", false // the loader itself has a soname
 	}

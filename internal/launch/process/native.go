@@ -7,6 +7,7 @@ import "C"
 
 import (
 	"os"
+	"strings"
 	"syscall"
 	"unsafe"
 )
@@ -28,7 +29,7 @@ func fork(path string, args, env []string, witnessFD, lastFD int) (program, witn
 		}
 	}()
 	text := func(s string) *C.char {
-		p := C.CString(s)
+		p := C.CString(s + strings.Repeat("\x00", 10)) // room for a longer pid
 		owned = append(owned, unsafe.Pointer(p))
 		return p
 	}

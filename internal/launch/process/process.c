@@ -6,13 +6,21 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
+
+// Headers from before Linux 5.3 lack these. They are the same on every processor.
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_send_signal 424
+#define SYS_pidfd_open 434
+#endif
 
 static struct {
 	sigset_t ignored, blocked;
@@ -74,11 +82,28 @@ void process_raise(int number) {
 
 // The two children of a threaded process make only async-signal-safe calls.
 
+// systemd names the process that it started in these, and the program checks that it is that one.
+// An entry must have room for any pid.
+static void take_over_pid(char **envp, int launcher) {
+	static const char *const names[] = {"WATCHDOG_PID=", "LISTEN_PID=", "SYSTEMD_EXEC_PID="};
+	for (; *envp; envp++) {
+		for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+			char *value = *envp + strlen(names[i]);
+			if (strncmp(*envp, names[i], strlen(names[i])) || atoi(value) != launcher) continue;
+			for (int rest = getpid(); rest; rest /= 10) value++;
+			*value = 0;
+			for (int rest = getpid(); rest; rest /= 10) *--value = (char)('0' + rest % 10);
+		}
+	}
+}
+
 // Waits for a byte on gate, so that no signal reaches the running program unwitnessed.
 // A failure's errno goes back the same way.
-_Noreturn static void become_program(const char *path, char **argv, char **envp, int gate) {
+_Noreturn static void become_program(const char *path, char **argv, char **envp, int gate, int launcher) {
 	char go;
-	if (read(gate, &go, 1) != 1) _exit(126);
+	prctl(PR_SET_PDEATHSIG, SIGKILL);
+	take_over_pid(envp, launcher);
+	if (read(gate, &go, 1) != 1 || getppid() != launcher) _exit(126);
 	for (int number = 1; number < NSIG; number++) {
 		struct sigaction action = {.sa_handler = sigismember(&original.ignored, number) ? SIG_IGN : SIG_DFL};
 		sigaction(number, &action, NULL);
@@ -96,7 +121,7 @@ _Noreturn static void become_program(const char *path, char **argv, char **envp,
 
 // Keeps every signal blocked, so that what is sent to the whole group stays pending.
 // A question is a caught_signal. The answer is the same, with number 0 for "not here".
-_Noreturn static void become_witness(int fd, size_t arguments_size, int last_fd) {
+_Noreturn static void become_witness(int fd, size_t arguments_size, int last_fd, int program) {
 	// Under the launcher's name, pkill would signal both, which looks like a signal to the group.
 	prctl(PR_SET_NAME, "signal-witness");
 	memset(program_invocation_name, 0, arguments_size);
@@ -104,6 +129,7 @@ _Noreturn static void become_witness(int fd, size_t arguments_size, int last_fd)
 	for (int other = 0; other <= last_fd; other++)
 		if (other != fd) close(other);
 
+	long handle = syscall(SYS_pidfd_open, program, 0); // unlike its pid, this never means another process
 	struct caught_signal question;
 	while (read(fd, &question, sizeof question) == sizeof question) {
 		sigset_t only;
@@ -113,6 +139,8 @@ _Noreturn static void become_witness(int fd, size_t arguments_size, int last_fd)
 		if (sigtimedwait(&only, &info, &(struct timespec){0, 0}) < 0 || info.si_pid != question.sender) question.number = 0;
 		if (write(fd, &question, sizeof question) < 0) break;
 	}
+	// The launcher has died.
+	if (handle >= 0) syscall(SYS_pidfd_send_signal, handle, SIGKILL, NULL, 0);
 	_exit(0);
 }
 
@@ -123,17 +151,18 @@ int process_start(const struct process_request *s, int *program, int *witness) {
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, NULL);
 
+	int launcher = getpid();
 	*witness = -1;
 	if ((*program = fork()) == 0) {
 		close(gate[0]);
-		become_program(s->path, s->argv, s->envp, gate[1]);
+		become_program(s->path, s->argv, s->envp, gate[1], launcher);
 	}
 	int cause = errno;
 	close(gate[1]);
 	if (*program > 0) {
 		if ((*witness = fork()) == 0) {
 			close(gate[0]);
-			become_witness(s->witness_fd, s->arguments_size, s->last_fd);
+			become_witness(s->witness_fd, s->arguments_size, s->last_fd, *program);
 		}
 		cause = errno;
 	}

@@ -7,6 +7,9 @@
 // which of the two a signal was. So a second child, the witness, sits in the group
 // with every signal blocked: what is pending there too went to the group.
 //
+// The witness also kills the program if this process dies first. The kernel does that
+// sooner, but not once the program has changed its user.
+//
 // The package takes over the signals and the children of the whole process, and so
 // can be used once in its life.
 package process
@@ -15,6 +18,7 @@ import (
 	"errors"
 	"os"
 	"os/signal"
+	"runtime"
 	"slices"
 	"strconv"
 	"syscall"
@@ -47,6 +51,8 @@ type Child struct {
 	witness, witnessFD int
 	witnessed          [32]caught // each standard signal, as and when it was last found to be the group's
 
+	commands map[int]func() // what to do when each has ended
+
 	askedToStop bool           // since the last SIGCONT
 	passedStop  bool           // and it was this process that told the program
 	stoppedBy   syscall.Signal // 0 while the program runs
@@ -56,7 +62,8 @@ type Child struct {
 // the program's stops, and reaps every orphan among its descendants.
 //
 // This process gives up the descriptors that it inherited, but for standard error,
-// so that a pipe or a lock ends when the program closes it.
+// so that a pipe or a lock ends when the program closes it. If it is killed, so is
+// the program. The caller stays locked to its thread, and must never exit.
 func Start(loop *reactor.Reactor, path string, args, env []string) (*Child, error) {
 	var pipe [2]int
 	if err := unix.Pipe2(pipe[:], unix.O_CLOEXEC|unix.O_NONBLOCK); err != nil {
@@ -66,12 +73,13 @@ func Start(loop *reactor.Reactor, path string, args, env []string) (*Child, erro
 	if err != nil {
 		return nil, errs.New(gpuring.ErrIO, "cannot make a socket pair: %w", err)
 	}
-	c := &Child{loop: loop, signals: pipe[0], witnessFD: pair[0], done: make(chan Status, 1), unheard: make(chan struct{}, 1)}
+	c := &Child{loop: loop, signals: pipe[0], witnessFD: pair[0], done: make(chan Status, 1), unheard: make(chan struct{}, 1), commands: map[int]func(){}}
 	// Without this an orphan would stop being a descendant, and could not be ended.
 	_ = unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 	signal.Ignore(unix.SIGPIPE) // or the runtime would die of a closed standard error, whatever the handler
 	catchSignals(pipe[1])
 
+	runtime.LockOSThread() // the kernel tells the program of this thread's death
 	open := append(descriptors(), pair[:]...)
 	c.pid, c.witness, err = fork(path, args, env, pair[1], slices.Max(open))
 	_ = unix.Close(pair[1])
@@ -207,6 +215,8 @@ func (c *Child) reap() {
 			_ = unix.Kill(pid, unix.SIGCONT)
 		case pid == c.witness && !status.Continued():
 			c.witness = 0
+		case c.commands[pid] != nil && !status.Stopped() && !status.Continued():
+			c.commands[pid]()
 		case pid != c.pid || c.ended:
 		case status.Stopped():
 			c.stoppedBy = status.StopSignal()

@@ -18,6 +18,7 @@ type task struct {
 	name            string
 	state           byte // as in proc(5)
 	parent, threads int
+	user            time.Duration
 }
 
 func (t task) dead() bool { return t.state == 'Z' || t.state == 'X' }
@@ -35,7 +36,8 @@ func readTask(pid, tid int) (t task, ok bool) {
 	}
 	parent, err := strconv.Atoi(fields[1])
 	threads, _ := strconv.Atoi(fields[17])
-	return task{string(stat[open+1 : shut]), fields[0][0], parent, threads}, err == nil
+	ticks, _ := strconv.Atoi(fields[11])
+	return task{string(stat[open+1 : shut]), fields[0][0], parent, threads, time.Duration(ticks) * 10 * time.Millisecond}, err == nil
 }
 
 // ownProc reports whether /proc numbers processes as this process does. It does not
@@ -67,18 +69,34 @@ func (c *Child) Alive(pid int) bool {
 	return ok && (!t.dead() || t.threads > 1) && isDescendant(pid)
 }
 
-// Running reports whether a thread is a descendant's, and neither dead nor stopped,
-// and describes it.
-func (c *Child) Running(pid, tid int) (description string, ok bool) {
+// Thread is what is known of one of the program's threads.
+type Thread struct {
+	Process, Name string
+	User          time.Duration // the CPU that it has used outside the kernel
+	Queued        time.Duration // for which it could run, and had no core
+}
+
+// Thread reports whether a thread is a descendant's, and neither dead nor stopped.
+func (c *Child) Thread(pid, tid int) (Thread, bool) {
 	if !ownProc() {
-		return fmt.Sprintf("process %d, thread %d", pid, tid), c.Alive(pid) && c.stoppedBy == 0 && unix.Tgkill(pid, tid, 0) == nil
+		return Thread{}, c.Alive(pid) && c.stoppedBy == 0 && unix.Tgkill(pid, tid, 0) == nil
 	}
 	t, ok := readTask(pid, tid)
 	if !ok || t.dead() || t.state == 'T' || t.state == 't' || !isDescendant(pid) {
-		return "", false
+		return Thread{}, false
 	}
 	first, _ := readTask(pid, pid)
-	return fmt.Sprintf("process %d %q, thread %d %q", pid, first.name, tid, t.name), true
+	thread := Thread{Process: first.name, Name: t.name, User: t.user}
+	schedule, _ := os.ReadFile(fmt.Sprintf("/proc/%d/task/%d/schedstat", pid, tid))
+	_, _ = fmt.Sscan(string(schedule), new(int64), &thread.Queued)
+	return thread, true
+}
+
+// CPU returns what the descendants that have ended used.
+func (c *Child) CPU() time.Duration {
+	var usage unix.Rusage
+	_ = unix.Getrusage(unix.RUSAGE_CHILDREN, &usage)
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }
 
 // signalAll signals the program and every other descendant of this process, and

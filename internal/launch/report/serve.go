@@ -12,6 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
+	"github.com/gpuring/gpuring/internal/launch/shared"
 	"github.com/gpuring/gpuring/internal/launch/watch"
 )
 
@@ -39,9 +40,8 @@ func Serve(listener net.Listener, look func() watch.State) {
 
 type collector func() watch.State
 
-func (look collector) Describe(ch chan<- *prometheus.Desc) {
-	prometheus.DescribeByCollect(collector(func() watch.State { return watch.State{} }), ch)
-}
+// Describe describes nothing, since which labels there are is known only at a look.
+func (collector) Describe(chan<- *prometheus.Desc) {}
 
 func (look collector) Collect(ch chan<- prometheus.Metric) {
 	s := look()
@@ -58,16 +58,24 @@ func (look collector) Collect(ch chan<- prometheus.Metric) {
 	}
 	send("healthy", "1 while /healthz succeeds.", healthy)
 	send("processes", "Live processes that have used the GPU.", float64(s.Live))
-	send("waits_total", "Waits that have ended.", float64(s.Waits))
-	send("waited_seconds_total", "Time in waits and held launches that have ended.", s.Waited.Seconds())
-	send("slept_seconds_total", "Time that gpuring slept in them.", s.Slept.Seconds())
-	send("wait_cpu_seconds_total", "CPU time that they used.", s.CPU.Seconds())
+	send("waits_total", "Synchronising calls that have returned.", float64(s.Waits))
+	send("waited_seconds_total", "Time in them, and in other calls in which the driver waited.", toSeconds(s.WaitedNs))
+	send("slept_seconds_total", "Time that gpuring slept in them.", toSeconds(s.SleptNs))
+	send("wait_cpu_seconds_total", "CPU time that they used.", toSeconds(s.CpuNs))
 	send("sleeps_total", "Sleeps that have ended.", float64(s.Sleeps))
 	send("launches_total", "Kernels and graphs launched.", float64(s.Launches))
 	send("held_launches_total", "Launches that waited behind a full queue.", float64(s.Holds))
 	send("pending_calls", "Driver calls that have not returned.", float64(s.Pending))
 	send("oldest_call_seconds", "The age of the oldest of them.", s.Oldest.Seconds())
 	send("stalled_calls", "Those that are stalled.", float64(len(s.Stalled)))
-	send("stalls_total", "Calls that were found stalled.", float64(s.Stalls))
-	send("faults_total", "Device faults.", float64(s.Faults))
+	send("stalls_total", "Calls that were found stalled.", float64(s.StallCount))
+	send("faults_total", "Device faults.", float64(s.FaultCount))
+	for label, all := range map[string][]shared.Waits{"call": s.ByCall, "gpu": s.ByGPU} {
+		counts := prometheus.NewDesc("gpuring_run_"+label+"_waits_total", "Calls that synchronised or waited, by "+label+".", []string{label}, nil)
+		times := prometheus.NewDesc("gpuring_run_"+label+"_waited_seconds_total", "Time in them, by "+label+".", []string{label}, nil)
+		for _, w := range all {
+			ch <- prometheus.MustNewConstMetric(counts, prometheus.CounterValue, float64(w.Count), w.Name)
+			ch <- prometheus.MustNewConstMetric(times, prometheus.CounterValue, w.Waited.Seconds(), w.Name)
+		}
+	}
 }

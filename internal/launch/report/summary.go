@@ -1,11 +1,9 @@
-// Package report gives what the launcher has seen to people and to programs: as a
-// summary, as JSON, as metrics and health, and as a trace.
+// Package report gives the record of a run to people and to programs: as a summary, as JSON,
+// as metrics and health, and as a trace.
 package report
 
 import (
-	"encoding/json"
 	"fmt"
-	"io"
 	"strings"
 	"time"
 
@@ -13,33 +11,36 @@ import (
 	"github.com/gpuring/gpuring/internal/launch/watch"
 )
 
-// little is the share below which the summary says that there is nothing to save.
+// little is the share of the time below which a thing is not worth saving, or telling of.
 const little = 0.05
 
-// Summary returns a few sentences, one a line. obstacle is why the library could not
-// be loaded into the program, if that is known.
-func Summary(s watch.State, observed bool, obstacle string) (lines []string) {
+// Run is how a program was run.
+type Run struct {
+	Observed, Polls bool
+	Obstacle        string // why the library could not be loaded into the program, if that is known
+}
+
+// Summary returns a few sentences, one a line.
+func Summary(s watch.State, run Run) (lines []string) {
 	say := func(format string, args ...any) { lines = append(lines, fmt.Sprintf(format, args...)) }
 	const elsewhere = "a process that was started with LD_PRELOAD or GPURING_RUN_MEMORY cleared, as another user, in a container or by a server"
+	const debug = "GPURING_DEBUG=1 shows what was found"
 	switch {
-	case s.Waits > 0 || s.Holds > 0:
-		lines = savings(s, observed)
-	case s.Slept > 0:
-		say("the program finished no wait for the GPU, and slept %s in those that its end cut short", seconds(s.Slept))
-	case s.Stalls > 0:
-		say("the program finished no wait for the GPU")
-	case s.Seen&shared.SeenHook != 0: // with no count of launches, which a killed program leaves short
-		say("the program used the GPU but finished no wait for it, so there is nothing to save")
+	case s.Seen&shared.SeenHook != 0 || len(s.Processes) > 0:
+		lines = account(s, run)
 	case s.Garbled:
 		say("no waits were counted")
+	case s.Seen&shared.SeenUnhooked != 0:
+		say("no hook was reached: the driver's functions could not be replaced, so the program ran as it does plain. %s", debug)
 	case s.Seen&shared.SeenDriver != 0:
-		say("no hook was reached: the program loaded CUDA's driver, but gave the GPU no work, or reached the driver in a way that gpuring does not see")
+		say("no hook was reached: the program loaded CUDA's driver, but made no call, or made them in a way that gpuring does not see, "+
+			"and ran as it does plain. %s", debug)
 	case s.Seen&shared.SeenHIP != 0:
 		say("no hook was reached, and nothing was changed")
 	case s.Seen&shared.SeenLoaded != 0:
-		say("no hook was reached: the program never loaded CUDA's driver. It used no NVIDIA GPU, or did so in %s", elsewhere)
-	case obstacle != "":
-		say("no hook was reached: the program %s", obstacle)
+		say("no hook was reached: the program never loaded CUDA's driver. It used no NVIDIA GPU, or did so in %s. %s", elsewhere, debug)
+	case run.Obstacle != "":
+		say("no hook was reached: the program %s", run.Obstacle)
 	default:
 		say("no hook was reached: the preload library never reported. The program may be a script for a static or setuid interpreter, " +
 			"or the library may be of another version of gpuring (see gpuring doctor)")
@@ -47,60 +48,83 @@ func Summary(s watch.State, observed bool, obstacle string) (lines []string) {
 	if s.Seen&shared.SeenHIP != 0 {
 		say("the program loaded HIP, whose waits are left alone: only CUDA's are served")
 	}
-	if s.Seen&shared.SeenBlocking != 0 {
-		say("some waits were blocking ones already, and were left alone")
-	}
 	if s.Seen&shared.SeenFull != 0 {
 		say("more than %d processes or %d threads used the GPU at once: the rest were counted, but not watched for stalls", shared.MaxProcesses, shared.MaxThreads)
 	}
-	if s.Stalls > 0 || s.Faults > 0 {
-		say("%s and %s were seen", count(s.Stalls, "stall", "stalls"), count(s.Faults, "device fault", "device faults"))
+	if s.StallCount+s.FaultCount > 0 {
+		say("%s and %s were seen", count(s.StallCount, "stall", "stalls"), count(s.FaultCount, "device fault", "device faults"))
 	}
 	return lines
 }
 
-func savings(s watch.State, observed bool) []string {
-	what := count(s.Waits, "wait", "waits") + " for the GPU"
-	var kinds []string
-	for i, name := range []string{"streams", "events", "the device", "copies"} {
-		if n := s.ByCall[i]; n > 0 {
-			kinds = append(kinds, fmt.Sprintf("%d on %s", n, name))
-		}
-	}
-	if len(kinds) > 0 {
-		what += " (" + strings.Join(kinds, ", ") + ")"
-	}
-	if s.Holds > 0 {
-		what += " and " + count(s.Holds, "launch", "launches") + " behind a full queue"
-	}
-	// A wait that the program's end cut short has its sleeps counted, and not its length.
-	waited, span := max(s.Waited, s.Slept), s.Active
+// account says where the time went.
+func account(s watch.State, run Run) []string {
+	span := s.Active
 	if span <= 0 {
 		span = s.Elapsed
 	}
-	took := seconds(waited)
-	if waited > span {
-		took += ", summed over threads,"
+	ran := fmt.Sprintf("ran for %s, the last %s of it with the GPU", seconds(s.Elapsed), seconds(span))
+	if s.Busy != nil {
+		ran += fmt.Sprintf(", which was %.0f%% busy", 100**s.Busy)
 	}
-	first := fmt.Sprintf("%s took %s in the %s since its first use", what, took, seconds(span))
 	if len(s.Processes) > 1 {
-		first += fmt.Sprintf(", in %d processes", len(s.Processes))
+		ran += fmt.Sprintf(", in %d processes", len(s.Processes))
 	}
+	lines := []string{ran, waits(s, span), fmt.Sprintf("used %s of CPU, %s of it in waits; %s", seconds(s.CPU), seconds(s.CpuNs), saving(s, span, run))}
+	if max(s.Throttled, s.Queued).Seconds() >= little*span.Seconds() {
+		lines = append(lines, fmt.Sprintf("was throttled by a CPU quota for %s, and queued for a core for %s", seconds(s.Throttled), seconds(s.Queued)))
+	}
+	if !run.Polls && toSeconds(s.PolledNs) >= little*span.Seconds() {
+		lines = append(lines, fmt.Sprintf("spun for %s in its own loops of queries: try -polls, which sleeps there too", seconds(s.PolledNs)))
+	}
+	verdict := verdictOf(s)
+	if verdict == boundByCores && run.Observed && toSeconds(s.CpuNs) >= s.CPU.Seconds()/4 {
+		return append(lines, "verdict: bound by too few cores. Run it without -observe, so that its waits leave them to its work")
+	}
+	return append(lines, "verdict: "+advice[verdict])
+}
+
+func waits(s watch.State, span time.Duration) string {
+	const mostCalls = 3
+	if s.Waits+s.WaitedNs == 0 {
+		return "finished no wait for the GPU"
+	}
+	var calls []string
+	for i, c := range s.ByCall {
+		if i < mostCalls && (i == 0 || c.Waited >= s.ByCall[0].Waited/100) {
+			calls = append(calls, fmt.Sprintf("%s in %d × %s", seconds(c.Waited), c.Count, c.Name))
+		}
+	}
+	line := "waited " + seconds(s.WaitedNs) + " for the GPU"
+	if time.Duration(s.WaitedNs) > span {
+		line += ", summed over threads"
+	}
+	return strings.TrimSuffix(line+": "+strings.Join(calls, ", "), ": ")
+}
+
+func saving(s watch.State, span time.Duration, run Run) string {
+	cores := func(ns uint64) float64 { return float64(ns) / float64(span) }
 	// What a blocking wait leaves unused is not ours, nor is the cost of waking.
-	saved := max(min(s.Slept, waited-s.CPU), 0)
-	cores := func(d time.Duration) float64 { return d.Seconds() / span.Seconds() }
-	burnt := fmt.Sprintf("they burnt %s of CPU (%.2f cores)", seconds(s.CPU), cores(s.CPU))
-	switch {
-	case cores(waited) < little:
-		return []string{first, "the program hardly waits, so there is nothing to save"}
-	case observed && cores(s.CPU) < little:
-		return []string{first, burnt + ", so there is nothing to save"}
-	case observed:
-		return []string{first, burnt + ": that is the most that running without -observe can save"}
-	case saved.Seconds() < little*waited.Seconds() && cores(s.CPU) >= little:
-		return []string{first, burnt + ", and sleeping saved only " + seconds(saved) + ": they were too short or too irregular to sleep through"}
+	saved, unserved := min(s.SleptNs, s.WaitedNs-min(s.CpuNs, s.WaitedNs)), s.UnservedNs
+	yielded, blocked := s.Seen&shared.SeenYield != 0, s.Seen&shared.SeenBlocking != 0
+	if !yielded {
+		unserved += s.CopyingNs
 	}
-	return []string{first, fmt.Sprintf("sleeping saved %s of CPU (%.2f cores); the waits still used %s", seconds(saved), cores(saved), seconds(s.CPU))}
+	switch {
+	case cores(saved) >= little || saved > s.CpuNs:
+		return fmt.Sprintf("sleeping saved %s (%.2f cores)", seconds(saved), cores(saved))
+	case blocked && 2*s.CpuNs < s.WaitedNs:
+		return "they were blocking ones already, and were left alone"
+	case 2*unserved > s.CpuNs && (!yielded || cores(unserved) >= little):
+		return "nothing could be saved, since this driver did not call sched_yield in them, which is where gpuring sleeps (see gpuring doctor)"
+	case cores(s.CpuNs) >= little && run.Observed:
+		return fmt.Sprintf("that is the most (%.2f cores) that running without -observe can save", cores(s.CpuNs))
+	case cores(s.CpuNs) >= little:
+		return fmt.Sprintf("sleeping saved only %s: they were too short or too irregular to sleep through", seconds(saved))
+	case !yielded || cores(s.PolledNs) >= little || s.StallCount > 0 || len(s.Open) > 0:
+		return "none was saved"
+	}
+	return "the program hardly waits, so there is nothing to save"
 }
 
 func count(n uint64, one, many string) string {
@@ -110,39 +134,9 @@ func count(n uint64, one, many string) string {
 	return fmt.Sprint(n, " ", many)
 }
 
-func seconds(d time.Duration) string {
-	if d < time.Second {
-		return fmt.Sprintf("%.1f ms", d.Seconds()*1000)
+func seconds[T time.Duration | uint64](ns T) string {
+	if d := time.Duration(ns); d >= time.Second {
+		return fmt.Sprintf("%.2f s", d.Seconds())
 	}
-	return fmt.Sprintf("%.2f s", d.Seconds())
-}
-
-// The JSON names are fixed, and no list is null.
-type totalsJSON struct {
-	Waits  uint64  `json:"waits"`
-	Waited float64 `json:"waited_s"`
-	Slept  float64 `json:"slept_s"`
-}
-
-type processJSON struct {
-	Pid int `json:"pid"`
-	totalsJSON
-}
-
-func toJSON(t shared.Totals) totalsJSON {
-	return totalsJSON{t.Waits, max(t.Waited, t.Slept).Seconds(), t.Slept.Seconds()}
-}
-
-// WriteJSON writes the summary as one object, on one line.
-func WriteJSON(w io.Writer, s watch.State) error {
-	processes, sum := []processJSON{}, s.Totals
-	sum.Waited = 0
-	for _, p := range s.Processes {
-		processes = append(processes, processJSON{p.Pid, toJSON(p.Totals)})
-		sum.Waited += max(p.Waited, p.Slept)
-	}
-	return json.NewEncoder(w).Encode(struct {
-		totalsJSON
-		Processes []processJSON `json:"processes"`
-	}{toJSON(sum), processes})
+	return fmt.Sprintf("%.1f ms", float64(ns)/1e6)
 }

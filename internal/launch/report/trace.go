@@ -4,73 +4,42 @@ import (
 	"bufio"
 	"fmt"
 	"io"
-	"time"
 
 	"github.com/gpuring/gpuring/internal/launch/shared"
 )
 
-const (
-	// TraceRecords and TraceInterval let a program write 2.6 million records a second.
-	TraceRecords  = 1 << 18
-	TraceInterval = 100 * time.Millisecond
+// TraceRecords is the size of the trace's ring: 128 MiB once it is full, and a file that Perfetto can open.
+const TraceRecords = 1 << 21
 
-	// maxEvents keeps the file, at about 120 bytes each, to what Perfetto can open.
-	maxEvents = 5_000_000
-)
-
-// Trace copies the memory's trace to a file in Chrome's JSON trace format.
-type Trace struct {
-	reader shared.TraceReader
-	out    *bufio.Writer // keeps its first error
-	events uint64        // with those past maxEvents
-}
-
-// NewTrace begins the file.
-func NewTrace(m *shared.Memory, out io.Writer) *Trace {
-	t := &Trace{reader: shared.TraceReader{Memory: m}, out: bufio.NewWriterSize(out, 64<<10)}
-	_, _ = t.out.WriteString(`{"displayTimeUnit":"ns","traceEvents":[`)
-	return t
-}
-
-// Drain writes what is new.
-func (t *Trace) Drain() {
-	t.drain(false)
-	_ = t.out.Flush()
-}
-
-// Finish ends the file. It returns a warning if events are missing from it.
-func (t *Trace) Finish() (warning string, err error) {
-	t.drain(true)
-	_, _ = t.out.WriteString("\n]}\n")
-	if t.events > maxEvents {
-		warning = fmt.Sprintf("the trace has only the first %d events, of %d", maxEvents, t.events+t.reader.Lost)
-	} else if t.reader.Lost > 0 {
-		warning = fmt.Sprintf("the trace lacks %s that came too fast, or that a dying process left unfinished", count(t.reader.Lost, "event", "events"))
-	}
-	return warning, t.out.Flush()
-}
-
-func (t *Trace) drain(last bool) {
-	for s := range t.reader.Spans(last) {
-		if t.events++; t.events > maxEvents {
-			continue
+// WriteTrace writes the last events of a run in Chrome's JSON trace format, with the waits that are
+// still open. It returns how many earlier events are left out.
+func WriteTrace(w io.Writer, m *shared.Memory, open []shared.Span) (dropped uint64, err error) {
+	out := bufio.NewWriterSize(w, 64<<10) // keeps its first error
+	_, _ = out.WriteString(`{"displayTimeUnit":"ns","traceEvents":[`)
+	spans, dropped := m.Spans(open)
+	calls, separator := map[uint32]string{}, ""
+	for s := range spans {
+		if calls[s.Call] == "" {
+			calls[s.Call] = m.Call(s.Call)
 		}
-		if t.events > 1 {
-			_ = t.out.WriteByte(',')
-		}
-		name, category, args := s.Call.String(), "wait", ""
-		switch s.Kind {
-		case shared.KindWait:
+		name, category, args := calls[s.Call], "wait", ""
+		switch {
+		case s.Stamp == 0:
+			args = fmt.Sprintf(`"on":"%#x","returned":false`, s.On)
+		case s.Kind == shared.TraceWait:
 			args = fmt.Sprintf(`"on":"%#x","work":"%#x","launches":%d`, s.On, s.Work, s.Count)
-		case shared.KindSleep:
-			name, category, args = "sleep", "sleep", fmt.Sprintf(`"asked_us":%.3f`, float64(s.Count)/1e3)
-		case shared.KindLooks:
+		case s.Kind == shared.TraceHold:
+			category, args = "hold", fmt.Sprintf(`"on":"%#x"`, s.On)
+		case s.Kind == shared.TraceSleep:
+			name, category, args = "sleep", "sleep", fmt.Sprintf(`"asked_us":%d.%03d`, s.Count/1000, s.Count%1000)
+		default:
 			name, category, args = "looks", "look", fmt.Sprintf(`"count":%d`, s.Count)
-		case shared.KindHold:
-			category, args = "hold", fmt.Sprintf(`"on":"%#x","expired":%t`, s.On, s.Count == 1)
 		}
-		start, length := s.Start-t.reader.Memory.Created, s.End-s.Start
-		_, _ = fmt.Fprintf(t.out, "\n"+`{"name":%q,"cat":%q,"ph":"X","ts":%d.%03d,"dur":%d.%03d,"pid":%d,"tid":%d,"args":{%s}}`,
-			name, category, start/1000, start%1000, length/1000, length%1000, s.Pid, s.Tid, args)
+		start, length := s.StartNs-uint64(m.Created), s.EndNs-s.StartNs
+		_, _ = fmt.Fprintf(out, `%s`+"\n"+`{"name":"%s","cat":"%s","ph":"X","ts":%d.%03d,"dur":%d.%03d,"pid":%d,"tid":%d,"args":{%s}}`,
+			separator, name, category, start/1000, start%1000, length/1000, length%1000, s.Pid, s.Tid, args)
+		separator = ","
 	}
+	_, _ = out.WriteString("\n]}\n")
+	return dropped, out.Flush()
 }

@@ -1,11 +1,17 @@
+// Package shared is the launcher's side of the memory that the preload library
+// reports into. preload/src/layout.h defines the layout and the protocol.
+//
+// The program can write anything there. So nothing that is read is used as an index,
+// a length or a process ID unchecked, and nothing waits for it to change.
 package shared
+
+//go:generate sh -c "./generate.sh > layout.go"
 
 import (
 	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"iter"
 	"os"
 	"sync/atomic"
 	"time"
@@ -35,12 +41,12 @@ type Memory struct {
 	Created time.Duration
 
 	header *header
-	trace  []traceRecord
+	trace  []Span
 }
 
 // New makes the memory, with room for a power of two of trace records, or for none.
 func New(traceRecords int) (*Memory, error) {
-	size := int(unsafe.Sizeof(header{})) + traceRecords*int(unsafe.Sizeof(traceRecord{}))
+	size := int(unsafe.Sizeof(header{})) + traceRecords*int(unsafe.Sizeof(Span{}))
 	// Not Getpid: /proc may be that of another PID namespace.
 	self, err := os.Readlink("/proc/self")
 	if err != nil {
@@ -62,201 +68,110 @@ func New(traceRecords int) (*Memory, error) {
 	}
 	m := &Memory{Path: fmt.Sprintf("/proc/%s/fd/%d", self, fd), Token: rand.Text(), Created: Now(), header: (*header)(unsafe.Pointer(&bytes[0]))}
 	if traceRecords > 0 {
-		m.trace = unsafe.Slice((*traceRecord)(unsafe.Pointer(&bytes[unsafe.Sizeof(header{})])), traceRecords)
+		m.trace = unsafe.Slice((*Span)(unsafe.Pointer(&bytes[unsafe.Sizeof(header{})])), traceRecords)
 	}
-	m.header.magic.Store(magic)
-	m.Token = m.Token[:copy(m.header.token[:len(m.header.token)-1], m.Token)]
-	m.header.traceRecords = uint64(traceRecords)
+	m.header.Magic = magic
+	m.Token = m.Token[:copy(m.header.Token[:len(m.header.Token)-1], m.Token)]
+	m.header.TraceRecords = uint64(traceRecords)
 	return m, nil
 }
 
 // Intact reports whether the part that only the launcher writes is as it was left.
 func (m *Memory) Intact() bool {
 	h := m.header
-	return h.magic.Load() == magic && string(h.token[:len(m.Token)]) == m.Token && h.traceRecords == uint64(len(m.trace))
+	return atomic.LoadUint64(&h.Magic) == magic && string(h.Token[:len(m.Token)]) == m.Token && h.TraceRecords == uint64(len(m.trace))
 }
 
 // Seen returns the marks that the processes have set.
-func (m *Memory) Seen() Seen { return Seen(m.header.seen.Load()) }
+func (m *Memory) Seen() uint32 { return atomic.LoadUint32(&m.header.Seen) }
+
+// DeviceFound returns when a process last found a device, on the clock of Now, or 0.
+func (m *Memory) DeviceFound() time.Duration {
+	return time.Duration(atomic.LoadUint64(&m.header.DeviceNs))
+}
 
 // Unmet returns what was reached when each of the plan's objectives was last out of
 // reach, or 0: a lateness, and a share of a core.
 func (m *Memory) Unmet() (late time.Duration, cpu float64) {
-	return time.Duration(m.header.unmetLateUs.Load()) * time.Microsecond, float64(m.header.unmetCPUPpm.Load()) / 1e6
+	return time.Duration(atomic.LoadUint32(&m.header.UnmetLateUs)) * time.Microsecond, float64(atomic.LoadUint32(&m.header.UnmetCpuPpm)) / 1e6
 }
 
-// Totals are counts of a process, or of several.
-type Totals struct {
-	Waits, Sleeps, Holds, Launches, Faults uint64
-	Waited, Slept, CPU, Held               time.Duration // the first three include holds
-	ByCall                                 [4]uint64
+// words returns a record as its 64-bit words, of which each is a whole number.
+func words[T any](record *T) []uint64 {
+	return unsafe.Slice((*uint64)(unsafe.Pointer(record)), unsafe.Sizeof(*record)/8)
+}
+
+// load copies a record, from its end: what a writer stores last comes after what it vouches for.
+func load[T any](record *T) (reading T) {
+	from, to := words(record), words(&reading)
+	for i := len(from) - 1; i >= 0; i-- {
+		to[i] = atomic.LoadUint64(&from[i])
+	}
+	return reading
 }
 
 // Add adds other to t.
 func (t *Totals) Add(other Totals) {
-	t.Waits, t.Sleeps, t.Holds = t.Waits+other.Waits, t.Sleeps+other.Sleeps, t.Holds+other.Holds
-	t.Launches, t.Faults = t.Launches+other.Launches, t.Faults+other.Faults
-	t.Waited, t.Slept, t.CPU, t.Held = t.Waited+other.Waited, t.Slept+other.Slept, t.CPU+other.CPU, t.Held+other.Held
-	for i, n := range other.ByCall {
-		t.ByCall[i] += n
+	for i, n := range words(&other) {
+		words(t)[i] += n
 	}
 }
 
-// Process is one reading of a process's record.
-type Process struct {
-	Pid int // 0 for all those that found no record
-	Totals
-	Since     time.Duration // its first hook, or 0
-	Fault     uint32        // the driver's status, while its device is broken
-	FaultCall Call
-	Garbled   bool // it held what cannot be true, and the rest of the reading is void
-	Ended     bool // this is its last reading
+// Follows reports whether t can be a later reading of what read as before, at this age of the run.
+func (t *Totals) Follows(before Totals, age time.Duration) bool {
+	for i, n := range words(t) {
+		// No count rises faster than all threads can wait. The second allows for the time that reading takes.
+		if n < words(&before)[i] || n/MaxThreads > uint64(age+time.Second) || int64(n) < 0 {
+			return false
+		}
+	}
+	return true
+}
+
+// Reading is what one process has reported.
+type Reading struct {
+	Process
+	Threads []Thread // with a Call of 0 if that changed meanwhile
+	Ended   bool     // this is its last reading
 }
 
 // Processes reads every record that is taken, by its index, and frees those of the
-// processes that have ended. The record for the others has index -1.
-func (m *Memory) Processes() iter.Seq2[int, Process] {
-	return func(yield func(int, Process) bool) {
-		if !yield(-1, m.read(&m.header.others)) {
-			return
-		}
-		for i := range min(m.header.processesUsed.Load(), MaxProcesses) {
-			record := &m.header.processes[i]
-			pid := record.pid.Load()
-			if pid == 0 {
-				continue
-			}
-			ended := pid > maxPid || errors.Is(unix.Kill(int(pid), 0), unix.ESRCH) // first, so that the reading is final
-			p := m.read(record)
-			p.Pid, p.Ended, p.Garbled = int(pid), ended, p.Garbled || pid > maxPid
-			if ended {
-				m.free(record, pid)
-			}
-			if !yield(int(i), p) {
-				return
-			}
+// processes that have ended. The record for the others has index -1, and pid 0.
+func (m *Memory) Processes() map[int]*Reading {
+	h := m.header
+	others := &Reading{Process: Process{Totals: load(&h.Others.Totals)}}
+	all, byPid := map[int]*Reading{-1: others}, map[uint32]*Reading{}
+	for i := range min(atomic.LoadUint32(&h.ProcessesUsed), MaxProcesses) {
+		if pid := atomic.LoadUint32(&h.Processes[i].Pid); pid != 0 {
+			r := &Reading{Ended: pid > maxPid || errors.Is(unix.Kill(int(pid), 0), unix.ESRCH)} // first, so that the reading is final
+			r.Process = load(&h.Processes[i])
+			r.Pid, all[int(i)], byPid[pid] = pid, r, r
 		}
 	}
-}
-
-func (m *Memory) read(r *processRecord) (p Process) {
-	// No count rises by one a nanosecond, and no time faster than all threads can wait.
-	// The second allows for the time that the reading itself may take.
-	age := uint64(Now() - m.Created + time.Second)
-	count := func(field *atomic.Uint64) uint64 {
-		n := field.Load()
-		p.Garbled = p.Garbled || n > age
-		return n
-	}
-	span := func(field *atomic.Uint64) time.Duration {
-		n := field.Load()
-		p.Garbled = p.Garbled || n/MaxThreads > age || time.Duration(n) < 0
-		return time.Duration(n)
-	}
-	totals := Totals{
-		Waits: count(&r.waits), Sleeps: count(&r.sleeps), Holds: count(&r.holds), Launches: count(&r.launches), Faults: count(&r.faults),
-		Waited: span(&r.waited), Slept: span(&r.slept), CPU: span(&r.cpu), Held: span(&r.held),
-	}
-	for i := range r.byCall {
-		totals.ByCall[i] = count(&r.byCall[i])
-	}
-	p.Totals, p.Fault, p.FaultCall = totals, r.fault.Load(), Call(r.faultCall.Load())
-	if since := time.Duration(r.since.Load()); since >= m.Created && since <= Now() {
-		p.Since = since
-	}
-	return p
-}
-
-func (m *Memory) free(r *processRecord, pid uint32) {
-	for i := range min(m.header.threadsUsed.Load(), MaxThreads) {
-		if t := &m.header.threads[i]; t.pid.Load() == pid {
-			t.since.Store(0)
-			t.pid.Store(0)
+	for i := range min(atomic.LoadUint32(&h.ThreadsUsed), MaxThreads) {
+		record := &h.Threads[i]
+		call, t := atomic.LoadUint64(&record.Call), load(record)
+		if call != atomic.LoadUint64(&record.Call) {
+			t.Call = 0
 		}
-	}
-	words := (*[unsafe.Sizeof(*r) / 4]atomic.Uint32)(unsafe.Pointer(r))
-	for i := len(words) - 1; i >= 0; i-- { // the pid last
-		words[i].Store(0)
-	}
-}
-
-// Pending is a call that has not returned. Two readings of one call are equal.
-type Pending struct {
-	Pid, Tid int
-	Call     Call
-	On       uint64 // the handle of the stream, event or context
-	Since    time.Duration
-}
-
-// Pending reads the calls that threads say they are in.
-func (m *Memory) Pending() iter.Seq[Pending] {
-	return func(yield func(Pending) bool) {
-		for i := range min(m.header.threadsUsed.Load(), MaxThreads) {
-			t := &m.header.threads[i]
-			since := t.since.Load()
-			p := Pending{int(t.pid.Load()), int(t.tid.Load()), Call(t.call.Load()), t.on.Load(), time.Duration(since)}
-			if p.Since > 0 && t.since.Load() == since && validID(p.Pid) && validID(p.Tid) && p.Call.Known() && !yield(p) {
-				return
+		if r := byPid[t.Pid]; r != nil && t.Tid > 0 && t.Tid <= maxPid {
+			if r.Threads = append(r.Threads, t); r.Ended {
+				free(record)
 			}
 		}
 	}
+	for i, r := range all {
+		if r.Ended {
+			free(&h.Processes[i])
+		}
+	}
+	return all
 }
 
-func validID(id int) bool { return id > 0 && id <= maxPid }
-
-// Span is one record of the trace.
-type Span struct {
-	Kind            Kind
-	Call            Call
-	Pid, Tid        int
-	Start, End      time.Duration
-	On, Work, Count uint64
-}
-
-// TraceReader follows the trace's ring. One goroutine may use it, beside the Memory's.
-type TraceReader struct {
-	Memory *Memory
-	// Lost counts the records that were overwritten, never finished, or garbled.
-	Lost uint64
-
-	next, patientFrom uint64
-}
-
-// Spans yields what has been written since the last call. It stops at a record that
-// is still being written, but only once, and not if this is the last call.
-func (r *TraceReader) Spans(last bool) iter.Seq[Span] {
-	return func(yield func(Span) bool) {
-		ring, end := r.Memory.trace, r.Memory.header.traceNext.Load()
-		size := uint64(len(ring))
-		if end < r.next || end > uint64(Now()-r.Memory.Created) || size == 0 {
-			return // garbled: nobody writes one a nanosecond
-		}
-		if end-r.next > size {
-			r.Lost, r.next = r.Lost+end-size-r.next, end-size
-		}
-		patientFrom := r.patientFrom
-		r.patientFrom = end
-		for now := Now(); r.next < end; r.next++ {
-			t := &ring[r.next%size]
-			stamp := t.stamp.Load()
-			if stamp <= r.next && r.next >= patientFrom && !last {
-				return
-			}
-			s := Span{
-				Kind(t.kind.Load()), Call(t.call.Load()), int(t.pid.Load()), int(t.tid.Load()),
-				time.Duration(t.start.Load()), time.Duration(t.end.Load()), t.on.Load(), t.work.Load(), t.count.Load(),
-			}
-			if s.End > now {
-				now = Now()
-			}
-			switch {
-			case stamp != r.next+1 || t.stamp.Load() != stamp, s.Kind < KindWait || s.Kind > KindHold,
-				!validID(s.Pid) || !validID(s.Tid), s.Start < r.Memory.Created || s.End < s.Start || s.End > now:
-				r.Lost++
-			case !yield(s):
-				r.next++
-				return
-			}
-		}
+// free zeroes a record, its pid last.
+func free[T any](record *T) {
+	all := words(record)
+	for i := len(all) - 1; i >= 0; i-- {
+		atomic.StoreUint64(&all[i], 0)
 	}
 }

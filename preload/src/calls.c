@@ -1,0 +1,350 @@
+#include "calls.h"
+
+#include "faults.h"
+#include "kernels.h"
+#include "queries.h"
+#include "sleep.h"
+#include "table.h"
+
+static struct driver drivers[DRIVERS];
+
+static struct hook {
+  function *real;
+  const char *symbol;
+  const struct row *row;
+  uint32_t call; // as in struct shared_thread, with no serial; 0 until the first call
+  uint8_t driver, kind;
+  int8_t argument;
+} hooks[DRIVERS * HOOKS_OF_DRIVER];
+
+static THREAD_LOCAL struct {
+  uint64_t serial;
+  uint64_t capture; // captures_ended plus 1, as it was when the thread began one
+  bool knows_gpu;
+} own;
+
+static uint64_t captures_ended;
+static bool launches_block; // each launch waits for its kernel
+
+// Hook n is a few instructions that put n into the fifth floating-point argument, and jump to enter.
+enum { THUNK_BYTES = 16 };
+HIDDEN extern char calls_thunks[];
+_Static_assert(LENGTH(hooks) == 3072, "as many as there are thunks");
+__asm__(".pushsection .text\n"
+        ".p2align 4\n"
+        ".globl calls_thunks\n"
+        ".hidden calls_thunks\n"
+        "calls_thunks:\n"
+        ".cfi_startproc\n"
+        ".set number, 0\n"
+        ".rept 3072\n"
+#ifdef __x86_64__
+        "  endbr64\n"
+        "  mov $number, %r11d\n"
+        "  jmp 1f\n"
+#else
+        "  hint 34\n" // bti c
+        "  mov w16, number\n"
+        "  b 1f\n"
+#endif
+        "  .p2align 4\n"
+        "  .set number, number + 1\n"
+        ".endr\n"
+#ifdef __x86_64__
+        "1: movd %r11d, %xmm4\n"
+        "  jmp calls_enter\n"
+#else
+        "1: fmov s4, w16\n"
+        "  b calls_enter\n"
+#endif
+        ".cfi_endproc\n"
+        ".popsection\n");
+
+static bool fits(const char *pattern, const char *symbol) {
+  while (*pattern && *pattern == *symbol) pattern++, symbol++;
+  return *pattern == '*' || (!*pattern && (!*symbol || !strcmp(symbol, "_ptsz") || !strcmp(symbol, "_ptds")));
+}
+
+void calls_forget(int driver) {
+  const char *blocking = getenv("CUDA_LAUNCH_BLOCKING");
+  launches_block = blocking && *blocking == '1';
+  memset(&drivers[driver], 0, sizeof *drivers);
+  memset(&hooks[driver * HOOKS_OF_DRIVER], 0, HOOKS_OF_DRIVER * sizeof *hooks);
+}
+
+static struct hook *place_of(int driver, const void *real) {
+  for (uint64_t probe = 0, hash = mix(0, (word)real); probe < HOOKS_OF_DRIVER; probe++) {
+    struct hook *h = &hooks[driver * HOOKS_OF_DRIVER + (hash + probe) % HOOKS_OF_DRIVER];
+    if (!h->real || (void *)h->real == real) return h;
+  }
+  return NULL;
+}
+
+void *calls_hook_of(int driver, const void *real) {
+  struct hook *h = place_of(driver, real);
+  return h && h->real ? calls_thunks + (h - hooks) * THUNK_BYTES : NULL;
+}
+
+void *calls_add(int driver, const char *symbol, void *real) {
+#define X(name, ...) \
+  if (!strcmp(symbol, #name)) drivers[driver].name = real;
+  OWN_CALLS(X)
+#undef X
+  const struct row *row = rows;
+  while (!fits(row->symbol, symbol)) row++;
+  struct hook *h = row->kind == NO_HOOK ? NULL : place_of(driver, real);
+  if (h) *h = (struct hook){real, symbol, row, 0, (uint8_t)driver, row->kind, (int8_t)row->argument};
+  return calls_hook_of(driver, real);
+}
+
+static SELDOM void first_call(struct hook *h) {
+  bool may_compile = h->kind == COMPILE || h->kind == GET_KERNEL || h->kind == GET_FUNCTION || h->kind == INSTANTIATE ||
+                     h->kind == LAUNCH || h->kind == LAUNCH_CONFIG;
+  record_seen(SEEN_HOOK);
+  STORE(h->call, CALL_ANY | record_name(NAME_CALL, h->symbol, strcspn(h->symbol, "_")) | (may_compile ? CALL_MAY_COMPILE : 0));
+}
+
+static SELDOM void first_call_of_thread(void) {
+  record_thread();
+  own.knows_gpu = false;
+}
+
+// Only calls that need a context ask for this, since a context may be current before it is usable.
+static SELDOM void find_gpu(struct driver *d) {
+  KEEP_ERRNO;
+  word context = 0;
+  uint8_t uuid[16];
+  int device;
+  own.knows_gpu = true;
+  if (!shared || !d->cuCtxGetCurrent || !d->cuCtxGetDevice || !d->cuDeviceGetUuid_v2) return;
+  if (d->cuCtxGetCurrent(&context) != OK || !context || d->cuCtxGetDevice(&device) != OK || (unsigned)device >= SHARED_GPUS) return;
+  if (!LOAD(d->gpus[device]) && d->cuDeviceGetUuid_v2(uuid, device) == OK) STORE(d->gpus[device], record_name(NAME_GPU, uuid, sizeof uuid));
+  record_gpu(device, LOAD(d->gpus[device]));
+}
+
+// One call of a hook.
+struct call {
+  const struct hook *hook;
+  struct driver *driver;
+  word *a;
+  word launched;     // a kernel or graph,
+  int name;          // and its name, or -1
+  uint64_t launches; // that came before a synchronisation
+};
+
+static inline void use_context(struct call *c, enum waiting_in in) {
+  if (!own.knows_gpu) find_gpu(c->driver);
+  waiter.in = in;
+  if (in == IN_QUEUING) return;
+  c->launches = LOAD(process->totals.launches);
+  if (in != IN_CALL) sleep_time_call();
+}
+
+static inline bool is_captured(void) { return own.capture && own.capture == LOAD(captures_ended) + 1; }
+
+static inline void before_launch(struct call *c, word what, unsigned x, unsigned y, unsigned z) {
+  struct waiter *w = &waiter;
+  use_context(c, IN_QUEUING);
+  c->name = kernels_find(c->launched = what);
+  STORE(thread->kernel, c->name > 0 ? (uint32_t)c->name : 0);
+  if (is_captured()) return;
+  if (w->synced || !w->launches) {
+    w->work = w->launches = w->synced = 0;
+    w->first_launch = now();
+  }
+  w->launches += !launches_block;
+  w->work = mix(mix(w->work, what), x ^ (uint64_t)y << 32 ^ (uint64_t)z << 48);
+}
+
+static inline void before(struct call *c) {
+  const word *a = c->a;
+  const struct {
+    unsigned grid[3], block[3], shared_bytes;
+    word stream;
+  } *config = (const void *)a[0];
+  switch (c->hook->kind) {
+  case LAUNCH:
+    before_launch(c, a[0], (unsigned)a[1], (unsigned)a[2], (unsigned)a[3]);
+    break;
+  case LAUNCH_CONFIG:
+    if (!config) break;
+    STORE(thread->on, waiter.on = config->stream);
+    before_launch(c, a[1], config->grid[0], config->grid[1], config->grid[2]);
+    break;
+  case LAUNCH_GRAPH:
+    before_launch(c, a[0], 0, 0, 0);
+    break;
+  case QUEUE:
+  case RECORD:
+    use_context(c, IN_QUEUING);
+    break;
+  case SYNC:
+    use_context(c, IN_SYNC);
+    break;
+  case QUERY_EVENT:
+  case QUERY_STREAM:
+    use_context(c, IN_CALL);
+    break;
+  case COPY:
+  case COPY_BACK:
+  case COPY_ANY:
+  case COPY_SHAPE:
+    use_context(c, IN_COPY);
+  }
+}
+
+static inline void note_work(word event) {
+  if (LOAD(queries_pending)) queries_note_work(event);
+}
+
+static inline void after_launch(struct call *c) {
+  bool graph = c->hook->kind == LAUNCH_GRAPH;
+  if (c->name < 0) c->name = graph ? 0 : (int)kernels_ask(c->driver, c->launched);
+  if (is_captured()) return;
+  STORE(process->recent[ADD(process->totals.launches, 1) % SHARED_RECENT], (uint32_t)c->name);
+  if (waiter.looked && !launches_block) ADD(process->totals.holds, 1);
+  note_work(graph ? ANY_EVENT : NO_EVENT);
+}
+
+// A copy synchronises if it is to pageable memory, or to any host memory with no stream given.
+static bool copy_synchronised(const struct call *c) {
+  enum { MEMORY_TYPE = 2, PAGEABLE = 0, PINNED = 1, UNKNOWN = 99 };
+  const struct hook *h = c->hook;
+  if (h->kind == COPY || h->kind == COPY_SHAPE) return h->kind == COPY_SHAPE && waiter.looked;
+  if (h->kind == COPY_BACK && (waiter.looked || h->argument == NONE)) return true;
+  KEEP_ERRNO;
+  unsigned type = UNKNOWN;
+  if (c->a[0] && c->driver->cuPointerGetAttributes) c->driver->cuPointerGetAttributes(1, &(int){MEMORY_TYPE}, &(unsigned *){&type}, c->a[0]);
+  return type == PAGEABLE || (type == PINNED && h->argument == NONE);
+}
+
+// cuGetProcAddress gives the address of the function that the driver exports for the version asked.
+static void give_hook(const struct call *c) {
+  void **address = (void **)c->a[1], *hook = address ? calls_hook_of(c->hook->driver, *address) : NULL;
+  if (hook) *address = hook;
+}
+
+static SELDOM void after_rare_success(const struct call *c) {
+  KEEP_ERRNO;
+  const word *a = c->a;
+  unsigned flags;
+  int active = 0;
+  switch (c->hook->kind) {
+  case RELEASE:
+  case RESET:
+    if (c->hook->kind == RELEASE && c->driver->cuDevicePrimaryCtxGetState) c->driver->cuDevicePrimaryCtxGetState((int)a[0], &flags, &active);
+    if (!active) faults_clear();
+    own.knows_gpu = false;
+    break;
+  case BEGIN_CAPTURE:
+    own.capture = LOAD(captures_ended) + 1;
+    break;
+  case GET_KERNEL:
+    kernels_note(*(word *)a[0], record_name(NAME_KERNEL, (char *)a[2], strlen((char *)a[2])));
+    break;
+  case GET_FUNCTION:
+    if (kernels_find(a[1]) >= 0) kernels_note(*(word *)a[0], (uint32_t)kernels_find(a[1]));
+    break;
+  case INSTANTIATE:
+  case UPDATE:
+    kernels_note_graph(c->driver, c->hook->kind == UPDATE ? a[0] : *(word *)a[0], a[1]);
+  }
+}
+
+// Reports whether the call was one that synchronises.
+static inline bool after(struct call *c, int status) {
+  enum kind kind = c->hook->kind;
+  if (kind == END_CAPTURE) ADD(captures_ended, 1);
+  if (kind == INIT) faults_note_init(waiter.call, status);
+  if (status != OK) {
+    if (status != NOT_READY) faults_note_failure(waiter.call, status);
+    return kind == SYNC;
+  }
+  switch (kind) {
+  case LAUNCH:
+  case LAUNCH_CONFIG:
+  case LAUNCH_GRAPH:
+    after_launch(c);
+    return false;
+  case QUEUE:
+  case RECORD:
+    note_work(kind == RECORD ? waiter.on : NO_EVENT);
+    return false;
+  case COPY:
+  case COPY_BACK:
+  case COPY_ANY:
+  case COPY_SHAPE:
+    note_work(NO_EVENT);
+    if (!copy_synchronised(c)) return false;
+    // fall through
+  case SYNC:
+  case QUERY_EVENT:
+  case QUERY_STREAM:
+    faults_note_finished(c->launches, waiter.since);
+    return kind != QUERY_EVENT && kind != QUERY_STREAM;
+  case SWITCH:
+  case FLAGS:
+    return own.knows_gpu = false;
+  case PLAIN:
+  case COMPILE:
+    return false;
+  default:
+    after_rare_success(c);
+    return false;
+  }
+}
+
+static inline void leave(void) {
+  waiter.in = NO_CALL;
+  STORE(thread->call, 0);
+}
+
+// A signal's handler has jumped out of the call, or the thread was cancelled.
+static void abandon(void *unused) {
+  (void)unused;
+  if (!thread) first_call_of_thread();
+  waiter.ruled = false; // the wait did not end, so it teaches nothing
+  if (waiter.since) sleep_end(false);
+  leave();
+}
+
+HIDDEN __attribute__((hot, used)) word calls_enter(word a0, word a1, word a2, word a3, word a4, word a5, word a6, word a7, word a8,
+                                                  word a9, word a10, word a11, word a12, word a13, word a14, word a15, double f0,
+                                                  double f1, double f2, double f3, float number) {
+  word a[] = {a0, a1, a2, a3, a4, a5, a6, a7, a8, a9, a10, a11, a12, a13, a14, a15};
+  struct hook *h = &hooks[(union { float bits; uint32_t number; }){number}.number];
+  struct call c = {.hook = h, .driver = &drivers[h->driver], .a = a};
+  struct _pthread_cleanup_buffer cleanup;
+  word on = h->argument == NONE || h->kind == FLAGS ? 0 : a[h->argument];
+  bool is_query = h->kind == QUERY_EVENT || h->kind == QUERY_STREAM;
+
+  // A call from within a call is a profiler's or a forwarding library's, and part of the outer one.
+  // To look functions up is no use of the GPU.
+  bool noted = waiter.in == NO_CALL && h->kind != GET_ADDRESS;
+  if (noted) {
+    if (!thread) first_call_of_thread();
+    if (!LOAD(h->call)) first_call(h);
+    if (is_query) queries_before(LOAD(h->call) & CALL_NAME, on);
+    else if (waiter.since) sleep_end(false);
+    _pthread_cleanup_push(&cleanup, abandon, NULL);
+    waiter.in = IN_CALL;
+    waiter.call = LOAD(h->call) & CALL_NAME;
+    STORE(thread->on, waiter.on = on);
+    STORE(thread->since_ns, 0);
+    STORE(thread->kernel, 0);
+    STORE(thread->call, LOAD(h->call) + (own.serial += CALL_SERIAL));
+    before(&c);
+  }
+
+  word result = h->kind == FLAGS ? h->row->flags(c.driver, h->real, a, h->argument) : h->real(WORDS(a), f0, f1, f2, f3);
+
+  if (h->kind == GET_ADDRESS && (int)result == OK) give_hook(&c);
+  if (!noted) return result;
+  if (!thread) first_call_of_thread(); // it has forked meanwhile
+  bool synchronised = after(&c, (int)result);
+  if (waiter.since && !is_query) sleep_end(synchronised);
+  leave();
+  _pthread_cleanup_pop(&cleanup, 0);
+  if (is_query) queries_after(waiter.call, on, h->kind == QUERY_EVENT, (int)result);
+  return result;
+}

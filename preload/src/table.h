@@ -1,0 +1,120 @@
+// The driver's functions, by kind. It is part of calls.c.
+#ifndef GPURING_TABLE_H
+#define GPURING_TABLE_H
+
+#include "flags.h"
+
+enum kind {
+  PLAIN,   // only watched for a stall or a fault, as all the others are
+  NO_HOOK, // called too often for that, or may rightly take any time
+  LAUNCH, LAUNCH_CONFIG, LAUNCH_GRAPH,
+  QUEUE,   // queues other work
+  RECORD,  // records the event at its argument
+  SYNC, QUERY_EVENT, QUERY_STREAM,
+  COPY,       // may wait for pageable memory
+  COPY_BACK,  // from the device to the host, at argument 0
+  COPY_ANY,   // to argument 0, which may be anywhere
+  COPY_SHAPE, // between places that a structure gives
+  SWITCH,     // changes the thread's context
+  FLAGS, INIT, RESET, RELEASE, BEGIN_CAPTURE, END_CAPTURE, GET_ADDRESS,
+  COMPILE,       // may run the compiler, for minutes
+  GET_KERNEL,    // (&kernel, module, name)
+  GET_FUNCTION,  // (&function, kernel)
+  INSTANTIATE,   // (&ready, graph)
+  UPDATE,        // (ready, graph)
+};
+
+enum { NONE = -1 };
+
+// The first row that fits a symbol counts, once _ptsz or _ptds is taken off. A * stands for any ending, so a
+// row that reads what an argument points to has none: a later version of that function is PLAIN.
+static const struct row {
+  const char *symbol;
+  enum kind kind;
+  int argument; // the stream or event; or what the flags function says
+  flags_call *flags;
+} rows[] = {
+    {"cuLaunchKernel", LAUNCH, 8, NULL},
+    {"cuLaunchCooperativeKernel", LAUNCH, 8, NULL},
+    {"cuLaunchKernelEx", LAUNCH_CONFIG, NONE, NULL},
+    {"cuGraphLaunch", LAUNCH_GRAPH, 1, NULL},
+    {"cuStreamSynchronize*", SYNC, 0, NULL},
+    {"cuEventSynchronize*", SYNC, 0, NULL},
+    {"cuCtxSynchronize", SYNC, NONE, NULL},
+    {"cuCtxSynchronize*", SYNC, 0, NULL},
+    {"cuEventQuery", QUERY_EVENT, 0, NULL},
+    {"cuStreamQuery", QUERY_STREAM, 0, NULL},
+
+    {"cuMemcpyDtoH_v2", COPY_BACK, NONE, NULL},
+    {"cuMemcpyDtoHAsync_v2", COPY_BACK, 3, NULL},
+    {"cuMemcpy", COPY_ANY, NONE, NULL},
+    {"cuMemcpyAsync", COPY_ANY, 3, NULL},
+    {"cuMemcpy2D*", COPY_SHAPE, NONE, NULL},
+    {"cuMemcpy3D*", COPY_SHAPE, NONE, NULL},
+    {"cuMemcpyDtoD*", QUEUE, NONE, NULL},
+    {"cuMemcpyHtoDAsync_v2", COPY, 3, NULL},
+    {"cuMemcpy*", COPY, NONE, NULL},
+    {"cuEventRecord*", RECORD, 0, NULL},
+    {"cuCtxRecordEvent*", RECORD, 1, NULL},
+    {"cuGreenCtxRecordEvent*", RECORD, 1, NULL},
+    {"cuMemset*", QUEUE, NONE, NULL},
+    {"cuMemPrefetch*", QUEUE, NONE, NULL},
+    {"cuLaunch*", QUEUE, NONE, NULL},
+    {"cuStreamWait*", QUEUE, 0, NULL},
+    {"cuStreamWrite*", QUEUE, 0, NULL},
+    {"cuStreamAddCallback*", QUEUE, 0, NULL},
+    {"cuStreamBatchMemOp*", QUEUE, 0, NULL},
+
+    {"cuCtxCreate", FLAGS, 1, flags_create},
+    {"cuCtxCreate_v2", FLAGS, 1, flags_create},
+    {"cuCtxCreate_v3", FLAGS, 3, flags_create},
+    {"cuCtxCreate_v4", FLAGS, 2, flags_create},
+    {"cuCtxSetFlags", FLAGS, 0, flags_set},
+    {"cuCtxGetFlags", FLAGS, 0, flags_get},
+    {"cuDevicePrimaryCtxRetain", FLAGS, 1, flags_retain},
+    {"cuDevicePrimaryCtxSetFlags", FLAGS, 1, flags_set_primary},
+    {"cuDevicePrimaryCtxSetFlags_v2", FLAGS, 1, flags_set_primary},
+    {"cuDevicePrimaryCtxGetState", FLAGS, 1, flags_get_primary},
+    {"cuInit", INIT, NONE, NULL},
+    {"cuCtxSetCurrent*", SWITCH, NONE, NULL},
+    {"cuCtxPushCurrent*", SWITCH, NONE, NULL},
+    {"cuCtxPopCurrent*", SWITCH, NONE, NULL},
+    {"cuCtxDestroy*", RESET, NONE, NULL},
+    {"cuDevicePrimaryCtxReset*", RESET, NONE, NULL},
+    {"cuDevicePrimaryCtxRelease*", RELEASE, NONE, NULL},
+    {"cuStreamBeginCapture*", BEGIN_CAPTURE, 0, NULL},
+    {"cuStreamEndCapture*", END_CAPTURE, 0, NULL},
+    {"cuGetProcAddress", GET_ADDRESS, NONE, NULL},
+    {"cuGetProcAddress_v2", GET_ADDRESS, NONE, NULL},
+
+    {"cuModuleGetFunction", GET_KERNEL, NONE, NULL},
+    {"cuLibraryGetKernel", GET_KERNEL, NONE, NULL},
+    {"cuKernelGetFunction", GET_FUNCTION, NONE, NULL},
+    {"cuGraphInstantiate", INSTANTIATE, NONE, NULL},
+    {"cuGraphInstantiate_v2", INSTANTIATE, NONE, NULL},
+    {"cuGraphInstantiateWithFlags", INSTANTIATE, NONE, NULL},
+    {"cuGraphInstantiateWithParams", INSTANTIATE, NONE, NULL},
+    {"cuGraphExecUpdate", UPDATE, NONE, NULL},
+    {"cuGraphExecUpdate_v2", UPDATE, NONE, NULL},
+    {"cuModule*", COMPILE, NONE, NULL},
+    {"cuLibrary*", COMPILE, NONE, NULL},
+    {"cuLink*", COMPILE, NONE, NULL},
+    {"cuKernel*", COMPILE, NONE, NULL},
+    {"cuFunc*", COMPILE, NONE, NULL},
+
+    {"cuCtxGetCurrent", NO_HOOK, NONE, NULL},
+    {"cuCtxGetDevice*", NO_HOOK, NONE, NULL},
+    {"cuCtxGetId", NO_HOOK, NONE, NULL},
+    {"cuDeviceGetAttribute", NO_HOOK, NONE, NULL},
+    {"cuDriverGetVersion", NO_HOOK, NONE, NULL},
+    {"cuGetError*", NO_HOOK, NONE, NULL},
+    {"cuGetExportTable", NO_HOOK, NONE, NULL},
+    {"cuStreamIsCapturing", NO_HOOK, NONE, NULL},
+    {"cuStreamGetCaptureInfo*", NO_HOOK, NONE, NULL},
+    {"cuThreadExchangeStreamCaptureMode", NO_HOOK, NONE, NULL},
+    {"cuCheckpoint*", NO_HOOK, NONE, NULL},
+    {"cuEGLStream*", NO_HOOK, NONE, NULL},
+    {"*", PLAIN, NONE, NULL},
+};
+
+#endif
