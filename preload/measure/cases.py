@@ -11,6 +11,7 @@ from functools import partial
 import torch
 
 CYCLES_PER_MS = 1_700_000
+ENDLESS_MS = 20_000
 
 
 def busy(ms: int) -> None:
@@ -99,7 +100,7 @@ def profiler() -> None:
 
 
 def reset() -> None:
-    """Waits go on after cudaDeviceReset has taken every event with it."""
+    """Waits go on after cudaDeviceReset."""
     runtime = load_runtime()
     memory, size = ctypes.c_void_p(), ctypes.c_size_t(1 << 28)
     for _ in range(3):
@@ -124,21 +125,168 @@ def device_assert() -> None:
     os._exit(0)
 
 
+def flags() -> None:
+    """The runtime reads back the flags that it set, before and after a context is made, and after a reset."""
+    runtime, found = load_runtime(), ctypes.c_uint()
+    for schedule in (None, 1, 4, 2, None, 0):
+        statuses = [] if schedule is None else [runtime.cudaSetDeviceFlags(schedule)]
+        for step in (lambda: 0, lambda: runtime.cudaFree(None), runtime.cudaDeviceReset):
+            statuses += [step(), runtime.cudaGetDeviceFlags(ctypes.byref(found)), found.value]
+        print(statuses)
+    busy(50)
+    torch.cuda.synchronize()
+
+
+def quota() -> None:
+    """Runs under a sharer that allows 64 MiB."""
+    kept = []
+    for _ in range(2):
+        try:
+            kept.append(torch.zeros(40 << 20, dtype=torch.uint8, device="cuda"))
+            print("allowed")
+        except torch.OutOfMemoryError:
+            print("refused")
+        busy(100)
+        torch.cuda.synchronize()
+
+
+def step(x: torch.Tensor, ms: int) -> torch.Tensor:
+    """The kernel that runs long, among others, is spin_kernel."""
+    y = torch.sin(x)
+    busy(ms)
+    return torch.cos(y).sum()
+
+
+def warm() -> torch.Tensor:
+    x = torch.ones(1024, device="cuda")
+    step(x, 0).item()
+    return x
+
+
 def stall() -> None:
-    busy(20000)
-    torch.cuda.current_stream().synchronize()
-    print("the kernel ended")
+    step(warm(), ENDLESS_MS).item()
+
+
+def stall_in_graph() -> None:
+    x, graph = warm(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = step(x, ENDLESS_MS)
+    graph.replay()
+    y.item()
+
+
+def launch_illegal_store() -> None:
+    import cupy
+
+    source = "__global__ void stray_store(long address) { *(int *)address = 1; }"
+    kernel = cupy.RawModule(code=source, name_expressions=["stray_store"]).get_function("stray_store")
+    print("ready", flush=True)
+    sys.stdin.readline()
+    kernel((3,), (32,), (8,))
+
+
+def illegal_address() -> None:
+    x = warm()
+    launch_illegal_store()
+    step(x, 0).item()
+
+
+def fault_while_idle() -> None:
+    warm()
+    launch_illegal_store()
+    print("launched", flush=True)
+    sys.stdin.read()
+    os._exit(0)
+
+
+def idle() -> None:
+    """Its last launch is never waited for, so only a neighbour's presence clears it of that one's fault."""
+    step(warm(), 0)
+    print("ready", flush=True)
+    sys.stdin.read()
+
+
+def late_rank() -> None:
+    """Two ranks cannot share a GPU under NCCL, so a bounded kernel stands for the collective that rank 0 enters."""
+    x = warm()
+    torch.distributed.init_process_group("gloo")
+    torch.distributed.barrier()
+    if torch.distributed.get_rank() == 1:
+        time.sleep(ENDLESS_MS / 1000)
+    step(x, ENDLESS_MS).item()
+
+
+def locked() -> None:
+    """Makes a call for each line of input."""
+    x = warm()
+    print(os.getpid(), flush=True)
+    for _ in sys.stdin:
+        print(step(x, 1).item(), flush=True)
+
+
+def forked_workers() -> None:
+    """As vLLM does: asks for the devices, forks workers, of which one hides the GPU, and runs out of memory."""
+    torch.cuda.device_count()
+    for visible in (None, "", "-1", None):
+        if not os.fork():
+            if visible is not None:
+                os.environ["CUDA_VISIBLE_DEVICES"] = visible
+            print(ctypes.CDLL("libcuda.so.1").cuInit(0))
+            if visible is None:
+                print(
+                    step(warm(), 50).item(),
+                    load_runtime().cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(1 << 44)),
+                )
+            sys.stdout.flush()
+            os._exit(0)
+        os.wait()
+
+
+def bound(by: str) -> None:
+    """Works for a few seconds at a line of input. At "profile" it prints its kernels' and copies' shares."""
+    profiled = sys.stdin.readline().strip() == "profile"
+    torch.manual_seed(1)
+    width, rows = {"gpu": (4096, 8192), "cpu": (64, 8), "copies": (1024, 65536)}[by]
+    with torch.device("cuda"):
+        model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(4))).half()
+    batch = torch.zeros(rows, width, dtype=torch.half, device="cpu" if by == "copies" else "cuda")
+
+    def work(seconds: float) -> float:
+        start = time.perf_counter()
+        while time.perf_counter() - start < seconds:
+            with torch.inference_mode():
+                model(batch.cuda())[0, 0].item()
+        return time.perf_counter() - start
+
+    work(0.01 if profiled else 6)
+    if profiled:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            microseconds = 1e6 * work(0.2)
+        events = [event for event in profile.key_averages() if event.device_type == torch.autograd.DeviceType.CUDA]
+        copies = sum(event.device_time_total for event in events if "Pageable" in event.key)
+        kernels = sum(event.device_time_total for event in events if "Memcpy" not in event.key)
+        print(kernels / microseconds, copies / microseconds)
 
 
 CASES: dict[str, Callable[[], None]] = {
     "capture": capture,
     "loaders": loaders,
-    "gloo": lambda: all_reduce("gloo"),
-    "nccl": lambda: all_reduce("nccl"),
+    "gloo": partial(all_reduce, "gloo"),
+    "nccl": partial(all_reduce, "nccl"),
     "profiler": profiler,
     "reset": reset,
+    "flags": flags,
+    "quota": quota,
+    "forks": forked_workers,
     "assert": device_assert,
     "stall": stall,
+    "graph": stall_in_graph,
+    "illegal": illegal_address,
+    "fault-while-idle": fault_while_idle,
+    "idle": idle,
+    "late-rank": late_rank,
+    "locked": locked,
+    **{f"bound-{by}": partial(bound, by) for by in ("gpu", "cpu", "copies")},
 }
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 // it takes turns between each hooked function and the driver's own, and prints the medians.
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <limits.h>
+#include <link.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -98,6 +100,19 @@ static void compare(const char *name, double (*time)(const struct api *), int ro
   printf("| %s | %.2f | %+.2f |\n", name, plain, with - plain);
 }
 
+// Every lookup gives the hook. The driver's own function is where its file says, which nm reads.
+static void *unhooked(void *driver, const char *symbol) {
+  struct link_map *loaded;
+  char command[PATH_MAX + 128];
+  uintptr_t offset = 0;
+  CHECK(dlinfo(driver, RTLD_DI_LINKMAP, &loaded));
+  CHECK(setenv("DRIVER", loaded->l_name, 1));
+  snprintf(command, sizeof command, "nm -D --defined-only \"$DRIVER\" | grep ' %s$'", symbol);
+  FILE *found = popen(command, "r");
+  check(!found || fscanf(found, "%lx", &offset) != 1 || pclose(found), symbol);
+  return (void *)(loaded->l_addr + offset);
+}
+
 static struct api bind(void *(*find)(void *, const char *), void *driver) {
   return (struct api){find(driver, "cuLaunchKernel"), find(driver, "cuStreamSynchronize"), find(driver, "cuEventSynchronize"),
                       find(driver, "cuCtxSynchronize"), find(driver, "cuEventRecord")};
@@ -106,7 +121,7 @@ static struct api bind(void *(*find)(void *, const char *), void *driver) {
 int main(void) {
   void *driver = dlopen("libcuda.so.1", RTLD_NOW), *context, *module;
   check(!driver, "loading libcuda.so.1");
-  own = bind(dlsym(dlopen("libc.so.6", RTLD_NOW), "dlsym"), driver);
+  own = bind(unhooked, driver);
   hooked = bind(dlsym, driver);
   check(own.launch == hooked.launch, "finding the hooks of gpuring run");
 

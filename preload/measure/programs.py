@@ -31,6 +31,105 @@ def cupy_loop() -> Turn:
     return turn
 
 
+def conjugate_gradients() -> Turn:
+    """CuPy's solver on a sparse system: very many short waits."""
+    import cupy
+    import cupyx.scipy.sparse
+    import cupyx.scipy.sparse.linalg
+
+    size = 1 << 20
+    bands = [cupy.full(size - abs(k), 2.001 if k == 0 else -1.0) for k in (-1, 0, 1)]
+    matrix, right = cupyx.scipy.sparse.diags(bands, [-1, 0, 1], format="csr"), cupy.ones(size)
+
+    def turn() -> int:
+        return int(cupyx.scipy.sparse.linalg.cg(matrix, right, maxiter=60)[1])
+
+    return turn
+
+
+def uploads() -> Turn:
+    """Batches come from pageable memory, each behind the work on the one before."""
+    import torch
+
+    torch.manual_seed(1)
+    weights = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16) / 90
+    batch = torch.randn(1024, 8192).bfloat16()
+
+    def turn() -> float:
+        for _ in range(10):
+            x = batch.to("cuda", non_blocking=True)
+            for _ in range(20):
+                x = x @ weights
+        return float(x[0, 0].item())
+
+    return turn
+
+
+def shared_stream() -> Turn:
+    """Four threads share the default stream, and each reads its results with .cpu()."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    import torch
+
+    torch.manual_seed(1)
+    weights, pool = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16) / 64, ThreadPoolExecutor(4)
+
+    def work(_: int) -> float:
+        for _ in range(10):
+            x = weights
+            for _ in range(8):
+                x = x @ weights
+            row = x[0].cpu()
+        return float(row[0])
+
+    return lambda: list(pool.map(work, range(4)))
+
+
+def decode() -> Turn:
+    """A compiled step of about 0.7 ms, whose token is read back."""
+    import torch
+
+    torch.manual_seed(1)
+    with torch.device("cuda"):
+        layers = [torch.randn(12288, 12288, dtype=torch.bfloat16) / 110 for _ in range(8)]
+        table, token = torch.randn(12288, 12288, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.long)
+    for tensor in (*layers, table, token):
+        torch._dynamo.mark_static_address(tensor)
+
+    def step() -> torch.Tensor:
+        x = table[token]
+        for weights in layers:
+            x = torch.tanh(torch.nn.functional.linear(x, weights))
+        return x.argmax(-1)
+
+    compiled = torch.compile(step, mode="reduce-overhead")
+
+    def turn() -> int:
+        token.zero_()
+        with torch.inference_mode():
+            for _ in range(50):
+                last = int(token.copy_(compiled()).item())
+        return last
+
+    return turn
+
+
+def polling() -> Turn:
+    """The program's own loop of queries, on steps of about 2 ms."""
+    import torch
+
+    event = torch.cuda.Event()
+
+    def turn() -> None:
+        for _ in range(25):
+            torch.cuda._sleep(3_900_000)
+            event.record()
+            while not event.query():
+                pass
+
+    return turn
+
+
 def training() -> Turn:
     """ResNet-50, with loss.item() at each step."""
     import torch
@@ -138,6 +237,11 @@ def jax_loop() -> Turn:
 
 PROGRAMS = {
     "cupy": cupy_loop,
+    "gradients": conjugate_gradients,
+    "uploads": uploads,
+    "shared-stream": shared_stream,
+    "decode": decode,
+    "polling": polling,
     "training": training,
     "encoder": encoder,
     "ahead": far_ahead,
