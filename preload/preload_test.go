@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -64,15 +65,11 @@ func compile(t *testing.T, name, arguments string) string {
 }
 
 const (
-	librarySources = " -shared -fPIC src/*.c -ldl -lpthread"
-	caseSources    = " -std=gnu11 testdata/rig.c testdata/waits.c testdata/threads.c testdata/races.c testdata/processes.c -ldl -lpthread"
+	librarySources = " -shared -fPIC src/*.c -lpthread"
+	caseSources    = " -std=gnu11 testdata/rig.c testdata/waits.c testdata/threads.c testdata/polls.c testdata/processes.c -ldl -lpthread"
 )
 
 func library(t *testing.T) string { return compile(t, "libgpuring-preload.so", "-O2"+librarySources) }
-
-func neighbour(t *testing.T) string {
-	return compile(t, "neighbour.so", "-shared -fPIC testdata/neighbour.c -ldl")
-}
 
 func cases(t *testing.T) string { return compile(t, "cases", caseSources) }
 
@@ -90,7 +87,7 @@ func driver(t *testing.T, vendor native.Vendor, without ...string) string {
 // runCases runs every case but those named with_..., which need more in their environment.
 func runCases(t *testing.T, program, preload, route string, env ...string) {
 	env = append(env, "LD_PRELOAD="+preload, driver(t, native.CUDA))
-	names := strings.Fields(run(t, nil, cases(t)))
+	names := strings.Fields(run(t, nil, program))
 	require.Contains(t, names, "every_wait_sleeps")
 	for _, name := range names {
 		if !strings.HasPrefix(name, "with_") {
@@ -100,7 +97,7 @@ func runCases(t *testing.T, program, preload, route string, env ...string) {
 }
 
 func TestCases(t *testing.T) {
-	for _, route := range []string{"link", "dlsym", "address", "per-thread"} {
+	for _, route := range []string{"dlsym", "address", "per-thread"} {
 		t.Run(route, func(t *testing.T) { runCases(t, cases(t), library(t), route) })
 	}
 }
@@ -114,68 +111,46 @@ func TestCasesUnderSanitizers(t *testing.T) {
 			preload := first + " " + compile(t, s.name+".so", flags+librarySources)
 			options := []string{"ASAN_OPTIONS=detect_leaks=0", "TSAN_OPTIONS=halt_on_error=1:atexit_sleep_ms=0:report_thread_leaks=0"}
 			runCases(t, program, preload, "address", options...)
-			runWithVariables(t, program, append(options, "LD_PRELOAD="+preload)...)
 		})
 	}
 }
 
 func TestCasesInOtherSurroundings(t *testing.T) {
-	ours, neighbour := library(t), neighbour(t)
-	unoptimised := compile(t, "unoptimised.so", "-O0"+librarySources)
-	current := driver(t, native.CUDA)
-	old := driver(t, native.CUDA, "cuCtxRecordEvent", "cuCtxGetId")
-	slow := "SLOW_LIBRARY=" + compile(t, "slow.so", "-shared -fPIC testdata/slow.c")
-	const beside = "with_a_neighbour_both_are_called"
-	for name, c := range map[string]struct{ name, route, preload, driver, more string }{
-		"observing":               {"with_observe_nothing_changes", "address", ours, current, "GPURING_RUN_OBSERVE=1"},
-		"a lateness objective":    {"every_wait_sleeps", "address", ours, current, "GPURING_RUN_LATE_US=5000"},
-		"a CPU objective":         {"every_wait_sleeps", "address", ours, current, "GPURING_RUN_CPU=0.05"},
-		"a malformed setting":     {"every_wait_sleeps", "address", ours, current, "GPURING_RUN_OBSERVE=1x"},
-		"another token":           {"with_other_memory_nothing_is_written", "dlsym", ours, current, "GPURING_RUN_TOKEN=tok"},
-		"memory that can shrink":  {"with_other_memory_nothing_is_written", "dlsym", ours, current, "UNSEALED=1"},
-		"waits on CUDA 11":        {"every_wait_sleeps", "dlsym", ours, old, ""},
-		"resets on CUDA 11":       {"events_go_with_their_context", "dlsym", ours, old, ""},
-		"captures on CUDA 11":     {"a_capture_that_begins_during_a_wait_is_unharmed", "dlsym", ours, old, ""},
-		"a dlopen, by dlsym":      {"with_the_loader_locked_a_first_call_returns", "dlsym", ours, current, slow},
-		"a dlopen, by address":    {"with_the_loader_locked_a_first_call_returns", "address", ours, current, slow},
-		"a neighbour before":      {beside, "link", neighbour + " " + ours, current, ""},
-		"a neighbour after":       {beside, "link", ours + " " + neighbour, current, ""},
-		"one that uses a handle":  {beside, "link", ours + " " + neighbour, current, "BY_HANDLE=1"},
-		"built with no optimiser": {beside, "link", neighbour + " " + unoptimised, current, ""},
+	ours, current := library(t), driver(t, native.CUDA)
+	old := driver(t, native.CUDA, "cuFuncGetName", "cuGraphKernelNodeGetParams_v2", "cuCtxSetFlags", "cuDeviceGetUuid_v2")
+	const polls, unwritten = "with_polls_only_loops_that_do_nothing_else_sleep", "with_other_memory_nothing_is_written"
+	for name, c := range map[string]struct{ program, name, preload, driver, more string }{
+		"observing":               {cases(t), "with_observe_waits_are_counted_and_never_sleep", ours, current, "GPURING_RUN_OBSERVE=1"},
+		"polls":                   {cases(t), polls, ours, current, "GPURING_RUN_POLLS=1"},
+		"polls, at fixed address": {compile(t, "cases-fixed", "-no-pie -fno-pie -Wl,-z,now"+caseSources), polls, ours, current, "GPURING_RUN_POLLS=1"},
+		"a lateness objective":    {cases(t), "every_wait_sleeps", ours, current, "GPURING_RUN_LATE_US=5000"},
+		"a CPU objective":         {cases(t), "every_wait_sleeps", ours, current, "GPURING_RUN_CPU=0.05"},
+		"a malformed setting":     {cases(t), "every_wait_sleeps", ours, current, "GPURING_RUN_OBSERVE=1x"},
+		"another token":           {cases(t), unwritten, ours, current, "GPURING_RUN_TOKEN=tok"},
+		"memory that can shrink":  {cases(t), unwritten, ours, current, "UNSEALED=1"},
+		"an older driver":         {cases(t), "every_wait_sleeps", ours, old, ""},
+		"built with no optimiser": {cases(t), "every_wait_sleeps", compile(t, "unoptimised.so", "-O0"+librarySources), current, ""},
 	} {
 		t.Run(name, func(t *testing.T) {
-			assert.Empty(t, run(t, append(strings.Fields(c.more), "LD_PRELOAD="+c.preload, c.driver), cases(t), c.name, c.route))
+			assert.Empty(t, run(t, append(strings.Fields(c.more), "LD_PRELOAD="+c.preload, c.driver), c.program, c.name, "dlsym"))
 		})
 	}
 }
 
-const loaderSources = " -shared -fPIC testdata/loader.c -Wl,-z,relro -ldl "
+const ptx = "../internal/driver/kernels/kernels.ptx"
 
-func loader(t *testing.T) string { return compile(t, "loader.so", "-O2"+loaderSources) }
-
-// runWithVariables runs the case of a library that has variables with the driver's names.
-func runWithVariables(t *testing.T, program string, more ...string) {
-	user := "-DUSER" + loaderSources + loader(t)
-	env := []string{
-		driver(t, native.CUDA), "LD_PRELOAD=" + library(t), "LOADER=" + loader(t),
-		"EARLY_USER=" + compile(t, "early.so", user), "LATE_USER=" + compile(t, "late.so", user),
-	}
-	assert.Empty(t, run(t, append(env, more...), program, "with_variables_of_the_same_names_a_library_is_served", "dlsym"))
-}
-
-func TestALibraryKeepsItsVariablesWithTheDriversNames(t *testing.T) {
-	for name, more := range map[string][]string{
-		"opened privately":        nil,
-		"loaded at the start":     {"LD_PRELOAD=" + library(t) + " " + loader(t)},
-		"with no read-only pages": {"LOADER=" + compile(t, "writable.so", loaderSources+"-Wl,-z,norelro"), "GLOBAL=1"},
-		"not linked by its user":  {"LATE_USER=" + compile(t, "unlinked.so", "-DUSER"+loaderSources), "GLOBAL=1"},
-		"beside a neighbour":      {"LD_PRELOAD=" + library(t) + " " + neighbour(t), "BY_HANDLE=1"},
-	} {
-		t.Run(name, func(t *testing.T) { runWithVariables(t, cases(t), more...) })
+func TestRandomProgramsAgreeWithPlain(t *testing.T) {
+	program, env := compile(t, "random", "-O2 testdata/random.c -ldl -pthread"), []string{driver(t, native.CUDA)}
+	plain := run(t, env, program, ptx, "400")
+	require.Equal(t, 400, strings.Count(plain, "\n"))
+	for _, flags := range []string{"-quiet", "-quiet -observe", "-quiet -polls"} {
+		output, s := launched(t, env, flags, program, ptx, "400")
+		assert.Equal(t, plain, output, flags)
+		assert.Equal(t, strings.Contains(flags, "observe"), s.Slept == 0, flags)
 	}
 }
 
-func TestItNeedsOnlyGlibc228AndExportsOnlyHooks(t *testing.T) {
+func TestItNeedsOnlyGlibc228AndExportsNoneOfTheDriversNames(t *testing.T) {
 	needCompiler(t)
 	dir := t.TempDir()
 	run(t, nil, "make", "-C", "..", "preload", "LIB_OUT="+dir)
@@ -185,12 +160,12 @@ func TestItNeedsOnlyGlibc228AndExportsOnlyHooks(t *testing.T) {
 
 	needed, err := file.ImportedLibraries()
 	require.NoError(t, err)
-	assert.ElementsMatch(t, []string{"libc.so.6", "libdl.so.2", "libpthread.so.0"}, needed)
+	assert.ElementsMatch(t, []string{"libc.so.6", "libpthread.so.0"}, needed)
 	symbols, err := file.DynamicSymbols()
 	require.NoError(t, err)
 	for _, s := range symbols {
 		if s.Section != elf.SHN_UNDEF {
-			assert.Regexp(t, `^(dlsym|cu[A-Z].*)$`, s.Name)
+			assert.Contains(t, []string{"__gmon_start__", "__asan_default_options"}, s.Name)
 		} else if s.Version != "" {
 			minor, err := strconv.Atoi(strings.Split(s.Version, ".")[1])
 			require.NoError(t, err)
@@ -217,11 +192,11 @@ func gpuring(t *testing.T) string {
 }
 
 // launched returns a command's output under gpuring run, with the summary after it.
-func launched(t *testing.T, env []string, command ...string) (output string, s summary) {
+func launched(t *testing.T, env []string, flags string, command ...string) (output string, s summary) {
 	t.Helper()
 	file := filepath.Join(t.TempDir(), "summary.json")
 	env = append(env, "GPURING_PRELOAD_LIBRARY="+library(t))
-	output = run(t, env, append([]string{gpuring(t), "run", "-json", file, "--"}, command...)...)
+	output = run(t, env, slices.Concat([]string{gpuring(t), "run", "-json", file}, strings.Fields(flags), command)...)
 	text, err := os.ReadFile(file)
 	require.NoError(t, err)
 	require.NoError(t, json.Unmarshal(text, &s))
@@ -235,7 +210,7 @@ func TestPythonPrograms(t *testing.T) {
 	python := strings.TrimSpace(run(t, nil, "python3", "-c", "import sys; print(sys.executable)"))
 	same := func(t *testing.T, mode string, env ...string) (report string, s summary) {
 		plain := run(t, env, python, "testdata/program.py", mode)
-		output, s := launched(t, env, python, "testdata/program.py", mode)
+		output, s := launched(t, env, "", python, "testdata/program.py", mode)
 		report, found := strings.CutPrefix(output, plain)
 		require.True(t, found, "without:\n%swith:\n%s", plain, output)
 		return report, s
@@ -247,6 +222,12 @@ func TestPythonPrograms(t *testing.T) {
 		for _, p := range s.Processes {
 			assert.Positive(t, p.Slept)
 		}
+	})
+	t.Run("a driver that never yields", func(t *testing.T) {
+		report, s := same(t, "work", driver(t, native.CUDA), "STANDIN_NEVER_YIELDS=1")
+		assert.Equal(t, 4*7, s.Waits)
+		assert.Zero(t, s.Slept)
+		assert.Contains(t, report, "this driver did not call sched_yield")
 	})
 	t.Run("no GPU", func(t *testing.T) {
 		_, s := same(t, "idle")
@@ -261,7 +242,7 @@ func TestPythonPrograms(t *testing.T) {
 
 func TestAProgramThatUsesGpuringItself(t *testing.T) {
 	needCompiler(t)
-	output, s := launched(t, []string{driver(t, native.CUDA)}, gpuring(t), "bench", "-device", "cuda",
+	output, s := launched(t, []string{driver(t, native.CUDA)}, "", gpuring(t), "bench", "-device", "cuda",
 		"-scenario", "steady-5ms", "-method", "wait,ondone,blocking,spin", "-duration", "100ms", "-rounds", "1")
 	assert.Positive(t, s.Slept, output)
 }

@@ -72,7 +72,11 @@ func (l *launcher) readDump(i *watch.Incident) {
 				l.Warn(fmt.Sprintf("the dump of process %d names no kernel: %v", pid, err))
 			}
 			for _, g := range grids {
-				l.Warn(fmt.Sprintf("the GPU was running %s, grid %v, block %v, by the dump %s", watch.Shorten(g.Name), g.Grid, g.Block, i.Dump))
+				shape := fmt.Sprintf("grid %v, block %v", g.Grid, g.Block)
+				if g.Grid[0] == 0 {
+					shape = "which had just ended"
+				}
+				l.Warn(fmt.Sprintf("the kernel is %s, %s, by the dump %s", watch.Shorten(g.Name), shape, i.Dump))
 			}
 			l.gathered()
 		})

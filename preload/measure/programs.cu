@@ -76,12 +76,12 @@ static long large_copies() {
   return host.back();
 }
 
-// The stream stands still for each host function, so their delay is most of a turn.
+// The stream stands still for each host function, so their delay is a third of a turn.
 static long host_functions() {
   static long calls;
   calls = 0;
-  for (int i = 0; i < 200; i++) {
-    busy<<<1, 1>>>(20);
+  for (int i = 0; i < 300; i++) {
+    busy<<<1, 1>>>(100);
     CHECK(cudaLaunchHostFunc(0, [](void *) { calls++; }, nullptr));
   }
   CHECK(cudaDeviceSynchronize());

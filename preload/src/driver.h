@@ -8,8 +8,8 @@ typedef uintptr_t word;
 
 enum { OK = 0, NO_DEVICE = 100, NOT_READY = 600 };
 
-// The functions that we call ourselves, past any other interposer. An old driver lacks some. None
-// is called where it would fail, since that would show in the program's CUDA_LOG_FILE.
+// The functions that we call ourselves, past any other interposer. An old driver lacks some. A
+// failure would show in the program's CUDA_LOG_FILE, so none is called to find out whether it fails.
 #define OWN_CALLS(X)                                                       \
   X(cuCtxGetCurrent, word *)                                               \
   X(cuCtxGetDevice, int *)                                                 \

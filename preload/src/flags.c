@@ -7,11 +7,14 @@
 
 enum { AUTO, SPIN, YIELD, SCHEDULE = 7 };
 
-// A primary context has flags before it has a handle. So its entry is under its device's number
-// plus one, and the entry under its handle holds that, shifted past the schedule.
+// A device has flags for its primary context before that has a handle. Setting them sets the context's
+// too, but not the other way round. So a device has two entries, under small numbers, and the entry
+// under the handle holds the second number, shifted past the schedule.
 enum { PRIMARY_SHIFT = 3 };
 
-static word key_of_device(word device) { return (unsigned)device + (word)1; }
+static word key_of_device(word device) { return 2 * (word)(unsigned)device + 1; }
+
+static word key_of_primary(word device) { return key_of_device(device) + 1; }
 
 // Handles are addresses, which the driver reuses. If more than the table holds were ever alive, the last entry is shared.
 static struct asked *entry(struct driver *d, word key) {
@@ -41,6 +44,11 @@ static void note(struct asked *e, word flags) {
   if ((flags & SCHEDULE) == YIELD) STORE(settings.program_yields, true);
 }
 
+static void note_primary(struct driver *d, word device, word flags) {
+  note(entry(d, key_of_device(device)), flags);
+  note(entry(d, key_of_primary(device)), flags);
+}
+
 static void show(const struct asked *e, unsigned *flags) {
   if ((*flags & SCHEDULE) == YIELD) *flags = (*flags & ~SCHEDULE) | (LOAD(e->schedule) & SCHEDULE);
 }
@@ -57,7 +65,8 @@ static word set(struct driver *d, function *real, word *a, int at, bool primary)
   pthread_mutex_lock(&d->flags_lock);
   _pthread_cleanup_push(&cleanup, unlock, &d->flags_lock);
   word status = call(real, a);
-  if ((int)status == OK) note(primary ? entry(d, key_of_device(a[0])) : current_entry(d), flags);
+  if ((int)status == OK && primary) note_primary(d, a[0], flags);
+  if ((int)status == OK && !primary) note(current_entry(d), flags);
   _pthread_cleanup_pop(&cleanup, 1);
   return status;
 }
@@ -99,13 +108,13 @@ word flags_retain(struct driver *d, function *real, word *a, int at) {
   word status = call(real, a);
   if ((int)status != OK || !d->cuDevicePrimaryCtxGetState || !d->cuDevicePrimaryCtxSetFlags_v2) return status;
   KEEP_ERRNO;
-  STORE(entry(d, *(word *)a[0])->schedule, (unsigned)key_of_device(a[at]) << PRIMARY_SHIFT);
+  STORE(entry(d, *(word *)a[0])->schedule, (unsigned)key_of_primary(a[at]) << PRIMARY_SHIFT);
   if (!primary_spins(d, device, &flags)) return status;
 
   pthread_mutex_lock(&d->flags_lock);
   _pthread_cleanup_push(&cleanup, unlock, &d->flags_lock);
   if (primary_spins(d, device, &flags)) {
-    note(entry(d, key_of_device(a[at])), flags);
+    note_primary(d, a[at], flags);
     d->cuDevicePrimaryCtxSetFlags_v2(device, (unsigned)with_yield(flags));
   }
   _pthread_cleanup_pop(&cleanup, 1);

@@ -289,16 +289,17 @@ void sleep_end(bool synchronises) {
   int64_t end = w->in == NO_CALL ? w->left : now(), cpu = cpu_of_call(end), looking = w->spun + w->slept;
   bool is_long = end - w->since >= MEASURED;
 
-  // What a copy uses beyond its looks, it uses to move pageable memory. Waking costs no more than a brief wait.
+  // What a copy uses beyond its looks, it uses to move pageable memory, unless waking can account for it.
   if (w->in == IN_COPY && is_long && cpu - w->spun > w->slept / 8 + BRIEF) {
     ADD(process->totals.copying_ns, cpu - w->spun);
     cpu = w->spun;
   } else if (synchronises && !w->looked && is_long) {
-    if (2 * cpu > end - w->since) ADD(process->totals.unserved_ns, cpu);
+    if (cpu > clamp((end - w->since) / 2, 0, CPU_READING_LASTS / 2)) ADD(process->totals.unserved_ns, cpu);
     else if (end - w->since > CPU_READING_LASTS) record_seen(SEEN_BLOCKING);
   }
   if (synchronises) ADD(process->totals.waits, 1);
-  if (synchronises || (w->looked && (w->in != NO_CALL || looking >= BRIEF))) {
+  bool by_driver = w->looked && (w->in != NO_CALL || w->call == unhooked_name);
+  if (synchronises || by_driver || w->slept) {
     record_wait(&(struct shared_trace){.kind = w->in == IN_QUEUING ? TRACE_HOLD : TRACE_WAIT, .call = w->call, .on = w->on,
                                        .start_ns = w->since, .end_ns = end, .work = w->work, .count = w->launches}, cpu);
   }

@@ -12,13 +12,6 @@ static void reap(pid_t child) {
   EQUAL(status, 0);
 }
 
-static struct shared_thread *in_a_call(void) {
-  for (int i = 0; i < SHARED_THREADS; i++) {
-    if (READ(shared->threads[i].pid) && READ(shared->threads[i].since_ns)) return &shared->threads[i];
-  }
-  return NULL;
-}
-
 CASE(a_call_that_hangs_in_the_driver_is_named) {
   use_device(0);
   handle stream = new_stream(NON_BLOCKING);
@@ -28,7 +21,7 @@ CASE(a_call_that_hangs_in_the_driver_is_named) {
   AWAIT(RAW(standin_hung, "cuStreamSynchronize"));
   struct shared_thread *t = in_a_call();
   TRUE(t);
-  EQUAL(READ(t->call), CALL_STREAM);
+  TRUE(is_named(READ(t->call), "cuStreamSynchronize"));
   EQUAL(READ(t->on), stream);
   EQUAL(READ(t->pid), getpid());
   OK(syscall(SYS_tgkill, getpid(), READ(t->tid), 0));
@@ -49,7 +42,8 @@ CASE(the_trace_has_each_wait_with_its_work) {
   uint64_t count = 0, slept = 0, from = 0;
   for (const struct shared_trace *r = records; r < records + shared->trace_next; r++) {
     EQUAL(r->stamp, r - records + 1);
-    TRUE(r->pid == (uint32_t)getpid() && r->call == CALL_STREAM && r->on == LEGACY && r->start_ns <= r->end_ns);
+    TRUE(r->pid == (uint32_t)getpid() && r->start_ns <= r->end_ns);
+    if (r->kind == TRACE_WAIT) TRUE(is_named(r->call, "cuStreamSynchronize") && r->on == LEGACY);
     if (r->kind == TRACE_SLEEP) slept += r->end_ns - r->start_ns;
     if (r->kind == TRACE_WAIT && count < 3) waits[count++] = r;
     if (r->kind != TRACE_WAIT) TRUE(r->start_ns >= from), from = r->end_ns;
@@ -110,19 +104,9 @@ CASE(an_exec_leaves_no_wait_behind) {
   OK(execv(arguments[0], arguments));
 }
 
-// With no count of sleeps to go by, the gate opens once our event has been looked at.
-static int open_once_looked_at(handle g) {
-  int looks = calls("cuEventQuery");
-  AWAIT(calls("cuEventQuery") > looks + 100);
-  open_gate((gate)g);
-  return 0;
-}
-
 static void serve_unwatched(void) {
-  struct job job;
-  start(&job, open_once_looked_at, (handle)launch_gate(LEGACY));
+  launch_busy(LEGACY, 5000000);
   OK(sync_stream(LEGACY));
-  finish(&job);
 }
 
 CASE(junk_in_the_memory_does_no_harm) {
@@ -136,7 +120,8 @@ CASE(junk_in_the_memory_does_no_harm) {
   serve_unwatched();
   EQUAL(shared->others.totals.waits, 0); // it has wrapped round
   unsigned state = 1;
-  for (size_t i = 0; i < sizeof *shared; i++) ((char *)shared)[i] = (char)rand_r(&state);
+  for (size_t i = 0; i < offsetof(struct shared, text) / sizeof state; i++) ((unsigned *)shared)[i] = (unsigned)rand_r(&state);
+  prepare_context();
   serve_unwatched();
 }
 
@@ -145,41 +130,4 @@ CASE(with_other_memory_nothing_is_written) {
   use_device(0);
   serve_unwatched();
   EQUAL(shared->seen | shared->processes_used | shared->trace_next, 0);
-}
-
-// Run with neighbour.c preloaded too, before or after.
-CASE(with_a_neighbour_both_are_called) {
-  int *syncs = dlsym(RTLD_DEFAULT, "neighbour_syncs"), *pids = dlsym(RTLD_DEFAULT, "neighbour_pids");
-  use_device(0);
-  sleep_once();
-  EQUAL(READ(*syncs), 1);
-  EQUAL(me()->totals.waits, 1);
-  int before = READ(*pids);
-  EQUAL(getppid(), syscall(SYS_getppid));
-  EQUAL(READ(*pids), before + 1);
-}
-
-static void *open_library(const char *variable, int scope) {
-  void *library = dlopen(getenv(variable), RTLD_NOW | scope);
-  TRUE(library);
-  return library;
-}
-
-CASE(with_variables_of_the_same_names_a_library_is_served) {
-  use_device(0);
-  int scope = getenv("GLOBAL") ? RTLD_GLOBAL : RTLD_LOCAL;
-  void *loader = open_library("LOADER", scope), *early = open_library("EARLY_USER", RTLD_LOCAL);
-  OK(((int (*)(void))dlsym(loader, "load"))());
-  for (int i = 0; i < 3; i++) {
-    handle stream = new_stream(NON_BLOCKING);
-    gate g = launch_gate(stream);
-    void *library = i == 0 ? loader : i == 1 ? early : open_library("LATE_USER", RTLD_LOCAL);
-    OK(sleep_through(g, dlsym(library, "synchronize"), NULL, stream));
-  }
-  EQUAL(me()->totals.waits, 3);
-  void **variable = dlsym(scope == RTLD_GLOBAL ? RTLD_DEFAULT : loader, "cuEventSynchronize");
-  TRUE(*variable == routed("cuEventSynchronize"));
-
-  route = "link"; // a library that links the driver gets the function, whatever variables there are
-  sleep_once();
 }

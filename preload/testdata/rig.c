@@ -10,7 +10,7 @@ struct shared *shared;
 const char *route;
 handle context;
 uint64_t on_device;
-uint64_t gate_limit_ns = 120000000000;
+static uint64_t gate_limit_ns = 120000000000;
 char **arguments;
 
 static struct {
@@ -19,7 +19,7 @@ static struct {
 } cases[64];
 static size_t case_count;
 
-static void *driver, *(*own_dlsym)(void *, const char *);
+static void *driver;
 static handle gate_kernel, busy_kernel;
 static uint64_t *gates;
 static unsigned gates_used;
@@ -36,7 +36,7 @@ void equal(long long got, long long want, const char *what, const char *file, in
 }
 
 void *raw(const char *symbol) {
-  void *found = own_dlsym(driver, symbol);
+  void *found = dlsym(driver, symbol);
   equal(found != NULL, 1, symbol, __FILE__, __LINE__);
   return found;
 }
@@ -50,16 +50,13 @@ static void *by_address(const char *symbol, uint64_t flags) {
   char *suffix = strchr(name, '_');
   if (suffix) *suffix = 0;
   void *found = NULL;
-  OK(get(name, &found, suffix ? 13000 : 12000, flags, NULL));
+  OK(get(name, &found, suffix && strcmp(symbol, "cuCtxCreate_v2") ? 13000 : 12000, flags, NULL));
   return found ? found : dlsym(driver, symbol);
 }
 
-// The loader binds a linked call to the first definition that it finds, as here.
 void *routed(const char *symbol) {
   int before = errno;
-  void *found = !strcmp(route, "link")    ? own_dlsym(RTLD_DEFAULT, symbol)
-                : !strcmp(route, "dlsym") ? dlsym(driver, symbol)
-                                          : by_address(symbol, strcmp(route, "per-thread") ? 0 : 2);
+  void *found = !strcmp(route, "dlsym") ? dlsym(driver, symbol) : by_address(symbol, strcmp(route, "per-thread") ? 0 : 2);
   equal(found != NULL, 1, symbol, __FILE__, __LINE__);
   errno = before;
   return found;
@@ -96,16 +93,14 @@ handle new_event(unsigned flags) {
   return event;
 }
 
-gate launch_gate_by(void *launch_kernel, handle stream) {
+gate launch_gate(handle stream) {
   unsigned n = __atomic_fetch_add(&gates_used, 1, __ATOMIC_RELAXED);
   TRUE(n < GATES);
   gate g = &gates[n];
   void *params[] = {&g, &gate_limit_ns};
-  OK(((int (*)())launch_kernel)(gate_kernel, 1, 1, 1, 1, 1, 1, 0, stream, params, NULL));
+  OK(CU(cuLaunchKernel, gate_kernel, 1, 1, 1, 1, 1, 1, 0, stream, params, NULL));
   return g;
 }
-
-gate launch_gate(handle stream) { return launch_gate_by(routed("cuLaunchKernel"), stream); }
 
 void open_gate(gate g) { __atomic_store_n(g, 1, __ATOMIC_SEQ_CST); }
 
@@ -121,10 +116,10 @@ void launch_store(handle stream) {
   OK(CU(cuLaunchKernelEx, &config, busy_kernel, params, NULL));
 }
 
-void launch_busy_by(void *launch_kernel, handle stream, uint64_t ns) {
+void launch_busy(handle stream, uint64_t ns) {
   uint64_t none = 0;
   void *params[] = {&ns, &none, &none};
-  OK(((int (*)())launch_kernel)(busy_kernel, 1, 1, 1, 1, 1, 1, 0, stream, params, NULL));
+  OK(CU(cuLaunchKernel, busy_kernel, 1, 1, 1, 1, 1, 1, 0, stream, params, NULL));
 }
 
 struct shared_process *me(void) {
@@ -132,6 +127,18 @@ struct shared_process *me(void) {
     if (READ(shared->processes[i].pid) == (uint32_t)getpid()) return &shared->processes[i];
   }
   return &shared->others;
+}
+
+struct shared_thread *in_a_call(void) {
+  for (int i = 0; i < SHARED_THREADS; i++) {
+    if (READ(shared->threads[i].pid) && READ(shared->threads[i].call)) return &shared->threads[i];
+  }
+  return NULL;
+}
+
+bool is_named(uint64_t name, const char *text) {
+  const struct shared_name *n = &shared->names[name & CALL_NAME];
+  return n->length == strlen(text) && !memcmp(shared->text + n->at, text, n->length);
 }
 
 uint64_t sleeps(void) { return READ(me()->totals.sleeps); }
@@ -183,6 +190,15 @@ int sleep_through(gate g, action *wait, action *meanwhile, handle on) {
   return status;
 }
 
+// Opens a gate once the program's call has lasted a while, where no count of sleeps tells that it waits.
+int open_once_looked_at(handle g) {
+  struct shared_thread *t;
+  AWAIT((t = in_a_call()) && READ(t->since_ns));
+  usleep(5000);
+  open_gate((gate)g);
+  return 0;
+}
+
 int sync_stream(handle stream) { return CU(cuStreamSynchronize, stream); }
 
 int sync_event(handle event) { return CU(cuEventSynchronize, event); }
@@ -212,7 +228,7 @@ static void make_memory_and_restart(void) {
   map(fd);
   shared->magic = SHARED_MAGIC;
   shared->trace_records = TRACE_RECORDS;
-  strcpy(shared->token, "token");
+  strcpy((char *)shared->token, "token");
   char path[64];
   snprintf(path, sizeof path, "/proc/%d/fd/%d", getpid(), fd);
   setenv("GPURING_RUN_MEMORY", path, 1);
@@ -229,10 +245,9 @@ int main(int count, char **given) {
   if (!getenv("GPURING_RUN_MEMORY")) make_memory_and_restart();
   map(open(getenv("GPURING_RUN_MEMORY"), O_RDWR | O_CLOEXEC));
   route = given[2];
-  own_dlsym = dlsym(dlopen("libdl.so.2", RTLD_NOW), "dlsym");
-  driver = dlopen("libcuda.so.1", RTLD_NOW | (strcmp(route, "link") ? RTLD_LOCAL : RTLD_GLOBAL));
+  driver = dlopen("libcuda.so.1", RTLD_NOW);
   TRUE(driver);
-  alarm(100); // before a gate opens by itself
+  alarm(45); // before a gate opens by itself
 
   size_t i = 0;
   while (i < case_count && strcmp(cases[i].name, given[1])) i++;

@@ -14,7 +14,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "../src/shared.h"
+#include "../src/layout.h"
 
 typedef uintptr_t handle;
 enum { LEGACY = 1, PER_THREAD = 2, NON_BLOCKING = 1, BLOCKING_EVENT = 1, NO_TIMING = 2, GLOBAL = 0, RELAXED = 2 };
@@ -30,12 +30,12 @@ enum { LEGACY = 1, PER_THREAD = 2, NON_BLOCKING = 1, BLOCKING_EVENT = 1, NO_TIMI
 #define AWAIT(holds) for (int naps_ = 0; !(holds); usleep(200)) equal(++naps_ < 100000, 1, #holds, __FILE__, __LINE__)
 #define READ(place) __atomic_load_n(&(place), __ATOMIC_ACQUIRE)
 
-// Calls the driver as a program does, by the route that was chosen; or past the hooks.
+// Calls the driver as a program does, by the route that was chosen; or one of the stand-in's own functions.
 #define CU(symbol, ...) ((int (*)())routed(#symbol))(__VA_ARGS__)
 #define RAW(symbol, ...) ((int (*)())raw(#symbol))(__VA_ARGS__)
 
 extern struct shared *shared;
-extern const char *route; // link, dlsym, address or per-thread
+extern const char *route; // dlsym, address or per-thread
 extern handle context;
 extern uint64_t on_device; // 8 bytes
 extern char **arguments;
@@ -53,17 +53,18 @@ handle new_event(unsigned flags);
 
 // A gate is a kernel that runs until it is opened, or for two minutes.
 typedef uint64_t *gate;
-extern uint64_t gate_limit_ns;
 gate launch_gate(handle stream);
-gate launch_gate_by(void *launch_kernel, handle stream);
 void open_gate(gate g);
 bool is_open(gate g);
 // Launches a kernel that leaves a value other than 0 in on_device.
 void launch_store(handle stream);
 // Launches a kernel that runs for so long.
-void launch_busy_by(void *launch_kernel, handle stream, uint64_t ns);
+void launch_busy(handle stream, uint64_t ns);
 
 struct shared_process *me(void);
+// The record of the one thread that is in a call, or NULL.
+struct shared_thread *in_a_call(void);
+bool is_named(uint64_t name, const char *text);
 uint64_t sleeps(void);
 int calls(const char *symbol);
 
@@ -82,6 +83,6 @@ struct job {
 void start(struct job *job, action *act, handle on);
 int finish(struct job *job);
 
-action sync_stream, sync_event, sync_context, copy_back;
+action open_once_looked_at, sync_stream, sync_event, sync_context, copy_back;
 
 #endif

@@ -1,6 +1,7 @@
 // One thread's waits: what is served, what passes through, and what stays the same.
 #include "rig.h"
 
+#include <setjmp.h>
 #include <signal.h>
 #include <sys/prctl.h>
 
@@ -78,10 +79,9 @@ CASE(every_wait_sleeps) {
   use_device(0);
   check_all_waits();
   EQUAL(me()->totals.waits, 39);
-  EQUAL(me()->by_call[CALL_COPY - CALL_STREAM], 18);
   EQUAL(me()->totals.launches, 39 + 18);
   TRUE(me()->totals.slept_ns > 0 && me()->totals.slept_ns < me()->totals.waited_ns);
-  EQUAL(shared->seen, SEEN_LOADED | SEEN_DRIVER | SEEN_HOOK);
+  EQUAL(shared->seen & ~SEEN_BLOCKING, SEEN_LOADED | SEEN_DRIVER | SEEN_HOOK | SEEN_YIELD);
 
   use_device(1);
   check_all_waits();
@@ -90,127 +90,58 @@ CASE(every_wait_sleeps) {
   check_all_waits();
 }
 
-static int questions(void) { return calls("cuStreamQuery") + calls("cuEventQuery") + calls("cuEventRecord") + calls("cuCtxRecordEvent"); }
+static int upload(handle unused) { return (void)unused, CU(cuMemcpyHtoD_v2, on_device, &copied, sizeof copied); }
+static int free_memory(handle memory) { return CU(cuMemFree_v2, memory); }
+static int free_pinned(handle memory) { return CU(cuMemFreeHost, memory); }
+static int load_module(handle unused) { return CU(cuModuleLoadData, &unused, "any image"); }
+static int sync_unhooked(handle stream) { return RAW(standin_private_sync, stream); }
 
-// A wait that happens to be slow makes the next few hundred look, so this may take some rounds.
-static bool asks_nothing(void (*round)(handle), handle stream) {
-  for (int tries = 0; tries < 1000000; tries++) {
-    int before = questions();
-    round(stream);
-    if (questions() == before) return true;
+static uint64_t waits_in(const char *call) {
+  for (int i = 0; i < SHARED_NAMES; i++) {
+    if (is_named(i, call)) return shared->names[i].count;
   }
-  return false;
-}
-
-static void idle_waits(handle stream) {
-  OK(sync_stream(stream));
-  OK(sync_context(0));
-  OK(copy_back(stream));
-}
-
-static void wait_for_finished_work(handle stream) {
-  launch_store(stream);
-  OK(RAW(cuStreamSynchronize, stream));
-  OK(sync_stream(stream));
-}
-
-CASE(idle_waits_ask_the_driver_nothing) {
-  use_device(0);
-  handle stream = new_stream(NON_BLOCKING);
-  OK(sleep_through(launch_gate(stream), sync_stream, NULL, stream));
-  TRUE(asks_nothing(idle_waits, stream));
-  OK(sleep_through(launch_gate(stream), sync_stream, NULL, stream));
-}
-
-CASE(work_that_always_ends_first_is_not_looked_at) {
-  use_device(0);
-  handle stream = new_stream(NON_BLOCKING);
-  TRUE(asks_nothing(wait_for_finished_work, stream));
-  OK(sleep_through(launch_gate(stream), sync_stream, NULL, stream)); // other work is
-}
-
-// Opens the gate once the real call has been reached, and has lasted a while.
-static void check_passes_through(gate g, action *wait, handle on, const char *symbol) {
-  struct job job;
-  uint64_t slept = sleeps();
-  int real = calls(symbol);
-  start(&job, wait, on);
-  AWAIT(calls(symbol) > real);
-  usleep(2000);
-  open_gate(g);
-  OK(finish(&job));
-  EQUAL(sleeps(), slept);
-}
-
-static int open_later(handle g) {
-  int real = calls("cuStreamSynchronize");
-  uint64_t slept = sleeps();
-  for (int naps = 0; naps < 50 && calls("cuStreamSynchronize") == real && sleeps() == slept; naps++) usleep(1000);
-  usleep(2000);
-  open_gate((gate)g);
   return 0;
 }
 
-CASE(work_queued_past_the_hooks_is_found_out) {
+CASE(waits_inside_other_calls_sleep_and_are_named) {
   use_device(0);
-  handle stream = new_stream(NON_BLOCKING);
-  TRUE(asks_nothing(idle_waits, stream));
-  for (uint64_t slept = sleeps(); sleeps() == slept;) { // one long wait is spun through
-    struct job job;
-    start(&job, open_later, (handle)launch_gate_by(raw("cuLaunchKernel"), stream));
-    OK(sync_stream(stream));
-    finish(&job);
+  handle memory, pinned;
+  OK(CU(cuMemAlloc_v2, &memory, (size_t)8));
+  OK(CU(cuMemHostAlloc, &pinned, (size_t)8, 0));
+  const struct {
+    action *wait;
+    handle on;
+    const char *name;
+  } waits[] = {{upload, 0, "cuMemcpyHtoD"}, {free_memory, memory, "cuMemFree"}, {free_pinned, pinned, "cuMemFreeHost"},
+               {load_module, 0, "cuModuleLoadData"}, {sync_unhooked, LEGACY, "other"}};
+  for (size_t i = 0; i < sizeof waits / sizeof *waits; i++) {
+    uint64_t waited = me()->totals.waited_ns;
+    OK(sleep_through(launch_gate(LEGACY), waits[i].wait, NULL, waits[i].on));
+    OK(CU(cuDeviceGetCount, &(int){0})); // the next call finds that a wait with no hook has ended
+    TRUE(waits_in(waits[i].name) > 0 && me()->totals.waited_ns > waited);
   }
-  for (int i = 0; i < 3; i++) OK(sleep_through(launch_gate_by(raw("cuLaunchKernel"), stream), sync_stream, NULL, stream));
+  EQUAL(me()->totals.waits, 0);
+  EQUAL(in_a_call(), NULL);
 }
 
-static int open_once_asleep_or_copying(handle g) {
-  for (uint64_t slept = sleeps(); sleeps() == slept && !RAW(standin_holding);) usleep(200);
-  usleep(2000);
-  open_gate((gate)g);
+static int fill_queue(handle stream) {
+  for (int i = 0; i < 1100; i++) launch_store(stream);
   return 0;
 }
 
-CASE(after_steady_copies_at_most_one_long_one_is_spun_through) {
+CASE(a_launch_behind_a_full_queue_sleeps_and_no_other_does) {
   use_device(0);
-  uint64_t usual = gate_limit_ns, spun = 0;
-  gate_limit_ns = 300000;
-  for (int i = 0; i < 200; i++) {
-    launch_gate(0);
-    OK(copy_back(0));
-  }
-  gate_limit_ns = usual;
-  for (int i = 0; i < 8; i++) {
-    struct job job;
-    uint64_t slept = me()->totals.slept_ns;
-    start(&job, open_once_asleep_or_copying, (handle)launch_gate(0));
-    OK(copy_back(0));
-    finish(&job);
-    spun += me()->totals.slept_ns == slept;
-  }
-  TRUE(spun <= 1);
-}
-
-CASE(blocking_waits_pass_through) {
-  use_device(0);
-  handle stream = new_stream(NON_BLOCKING), event = new_event(BLOCKING_EVENT);
+  handle stream = new_stream(NON_BLOCKING);
   gate g = launch_gate(stream);
-  OK(CU(cuEventRecord, event, stream));
-  check_passes_through(g, sync_event, event, "cuEventSynchronize");
-  TRUE(shared->seen & SEEN_BLOCKING);
-
-  OK(CU(cuDevicePrimaryCtxSetFlags_v2, 0, 4));
-  check_passes_through(launch_gate(stream), sync_stream, stream, "cuStreamSynchronize");
-  check_passes_through(launch_gate(stream), sync_context, 0, "cuCtxSynchronize");
-  check_passes_through(launch_gate(stream), copy_unified, stream, "cuMemcpyAsync");
-
-  event = new_event(NO_TIMING); // the driver spins for such an event, whatever the context's flag
-  g = launch_gate(stream);
-  OK(CU(cuEventRecord, event, stream));
-  OK(sleep_through(g, sync_event, NULL, event));
+  for (int i = 0; i < 1000; i++) launch_store(stream);
+  EQUAL(sleeps() + me()->totals.holds, 0);
+  OK(sleep_through(g, fill_queue, NULL, stream));
+  TRUE(me()->totals.holds > 0 && me()->totals.waited_ns > 0);
+  EQUAL(me()->totals.waits, 0);
+  OK(sync_stream(stream));
 }
 
-CASE(copies_that_do_not_wait_are_not_made_to) {
+CASE(copies_that_do_not_wait_are_no_waits_and_idle_syncs_are) {
   use_device(0);
   handle stream = new_stream(NON_BLOCKING);
   uint64_t *pinned, other;
@@ -220,164 +151,197 @@ CASE(copies_that_do_not_wait_are_not_made_to) {
   OK(CU(cuMemcpyDtoHAsync_v2, pinned, on_device, sizeof *pinned, stream));
   OK(CU(cuMemcpyAsync, pinned, on_device, sizeof *pinned, stream));
   OK(CU(cuMemcpyAsync, other, on_device, sizeof other, stream));
-  OK(CU(cuMemcpyDtoHAsync_v2, &copied, on_device, (size_t)0, stream));
   EQUAL(me()->totals.waits, 0);
   OK(sleep_through(g, sync_stream, NULL, stream));
+  OK(sync_stream(stream));
+  OK(copy_back(stream));
+  EQUAL(me()->totals.waits, 3);
 }
 
-CASE(a_stream_does_not_wait_for_later_legacy_work) {
+CASE(nothing_is_queued_or_made_for_the_library) {
   use_device(0);
-  handle stream = new_stream(0);
-  gate g = launch_gate(stream), later = launch_gate(LEGACY);
-  OK(sleep_through(g, sync_stream, NULL, stream));
-  open_gate(later);
+  for (int i = 0; i < 20; i++) {
+    OK(sleep_through(launch_gate(0), i % 2 ? sync_context : copy_back, NULL, 0));
+    OK(CU(cuDevicePrimaryCtxRetain, &context, 0));
+    OK(CU(cuDevicePrimaryCtxRelease_v2, 0));
+  }
+  const char *never[] = {"cuEventCreate", "cuEventRecord", "cuCtxRecordEvent", "cuEventQuery", "cuStreamQuery", "cuCtxSetFlags",
+                         "cuThreadExchangeStreamCaptureMode", "cuFuncGetName"};
+  for (size_t i = 0; i < sizeof never / sizeof *never; i++) EQUAL(calls(never[i]), 0);
+  EQUAL(calls("cuDevicePrimaryCtxSetFlags_v2"), 1);
 }
 
-CASE(our_own_failures_pass_through) {
+static void check_no_sleep(gate g, action *wait, handle on) {
+  struct job job;
+  uint64_t slept = sleeps(), waits = me()->totals.waits;
+  start(&job, open_once_looked_at, (handle)g);
+  OK(wait(on));
+  finish(&job);
+  EQUAL(sleeps(), slept);
+  EQUAL(me()->totals.waits, waits + 1);
+}
+
+CASE(blocking_waits_stay_blocking) {
   use_device(0);
-  handle stream = new_stream(NON_BLOCKING);
-  OK(RAW(standin_fail_next, "cuEventCreate", 2)); // it then asks the stream
-  OK(sleep_through(launch_gate(stream), sync_stream, NULL, stream));
-  const char *ours[] = {"cuEventQuery", "cuStreamQuery", "cuStreamIsCapturing", "cuThreadExchangeStreamCaptureMode"};
-  for (int i = 0; i < 4; i++) {
-    gate g = launch_gate(stream);
-    OK(RAW(standin_fail_next, ours[i], 999));
-    check_passes_through(g, sync_stream, stream, "cuStreamSynchronize");
+  handle stream = new_stream(NON_BLOCKING), event = new_event(BLOCKING_EVENT);
+  gate g = launch_gate(stream);
+  OK(CU(cuEventRecord, event, stream));
+  check_no_sleep(g, sync_event, event);
+  TRUE(shared->seen & SEEN_BLOCKING);
+
+  OK(CU(cuDevicePrimaryCtxSetFlags_v2, 0, 4));
+  OK(CU(cuDevicePrimaryCtxRetain, &context, 0));
+  check_no_sleep(launch_gate(stream), sync_stream, stream);
+  check_no_sleep(launch_gate(stream), sync_context, 0);
+  check_no_sleep(launch_gate(stream), copy_unified, stream);
+  EQUAL(shared->seen & SEEN_YIELD, 0);
+}
+
+static void check_flags(unsigned of_context, unsigned of_device) {
+  enum { MAP_HOST = 8, BLOCKING = 4 };
+  unsigned flags;
+  OK(CU(cuCtxGetFlags, &flags));
+  EQUAL(flags, of_context | MAP_HOST);
+  OK(CU(cuDevicePrimaryCtxGetState, 0, &flags, &(int){0}));
+  EQUAL(flags, of_device);
+  prepare_context();
+  if (!(of_context & BLOCKING)) OK(sleep_through(launch_gate(0), sync_stream, NULL, 0));
+}
+
+CASE(the_program_reads_back_the_flags_that_it_set) {
+  const unsigned choices[] = {0, 1, 2, 4, 0x11, 0x80};
+  OK(CU(cuInit, 0));
+  for (const unsigned *first = choices; first < choices + 6; first++) {
+    for (const unsigned *then = choices; then < choices + 6; then++) {
+      OK(CU(cuDevicePrimaryCtxSetFlags_v2, 0, *first));
+      use_device(0);
+      check_flags(*first, *first);
+      OK(CU(cuCtxSetFlags, *then));
+      EQUAL(CU(cuCtxSetFlags, 3), 1);
+      use_device(0);
+      check_flags(*then, *first);
+      OK(CU(cuDevicePrimaryCtxSetFlags_v2, 0, *then));
+      check_flags(*then, *then);
+
+      OK((first - choices) % 2 ? CU(cuCtxCreate_v2, &context, *first, 0) : CU(cuCtxCreate_v4, &context, NULL, *first, 0));
+      check_flags(*first, *then);
+      OK(CU(cuCtxDestroy_v2, context));
+
+      OK(CU(cuDevicePrimaryCtxReset_v2, 0));
+      use_device(0);
+      check_flags(0, 0);
+      OK(CU(cuDevicePrimaryCtxReset_v2, 0));
+    }
   }
 }
 
-static int fault(handle unused) { return (void)unused, RAW(standin_hang, "cuStreamSynchronize", 1) | RAW(standin_fault, 0, 710, 0); }
-
-static int let_real_call_go(handle g) {
-  AWAIT(is_open((gate)g));
-  return RAW(standin_hang, "cuStreamSynchronize", 0);
-}
+static int fault(handle unused) { return (void)unused, RAW(standin_fault, 0, 710, 0); }
 
 CASE(errors_are_the_drivers) {
   use_device(0);
-  handle stream = new_stream(NON_BLOCKING);
-  OK(RAW(standin_fail_next, "cuStreamSynchronize", 999));
-  EQUAL(sleep_through(launch_gate(stream), sync_stream, NULL, stream), 999);
+  handle stream = new_stream(NON_BLOCKING), memory;
   EQUAL(CU(cuLaunchKernelEx, NULL, (handle)0, NULL, NULL), 1);
-  EQUAL(me()->fault, 0);
+  EQUAL(CU(cuMemAlloc_v2, &memory, (size_t)1 << 40), 2);
+  EQUAL(me()->fault.broken + me()->totals.launches, 0);
+
+  OK(RAW(standin_fail_next, "cuMemAlloc_v2", 999));
+  EQUAL(CU(cuMemAlloc_v2, &memory, (size_t)8), 999);
+  TRUE(me()->fault.broken && is_named(me()->fault.call, "cuMemAlloc"));
+  OK(sync_stream(stream));
+  EQUAL(me()->fault.broken, 0);
 
   struct job job;
-  gate g = launch_gate(stream);
-  start(&job, let_real_call_go, (handle)g);
-  EQUAL(sleep_through(g, sync_stream, fault, stream), 710);
-  finish(&job);
+  launch_gate(stream);
+  start(&job, sync_stream, stream);
+  AWAIT(sleeps());
+  OK(fault(0));
+  EQUAL(finish(&job), 710);
   EQUAL(sync_context(0), 710);
-  EQUAL(me()->fault, 710);
-  EQUAL(me()->fault_call, CALL_STREAM);
-  EQUAL(me()->faults, 1);
+  TRUE(me()->fault.broken && me()->fault.status == 710 && is_named(me()->fault.call, "cuStreamSynchronize"));
   OK(CU(cuDevicePrimaryCtxReset_v2, 0));
-  EQUAL(me()->fault, 0);
+  EQUAL(me()->fault.broken, 0);
 }
 
 static pthread_t waiter;
 static int signals;
 
-static void count_signal(int number) { (void)number, __atomic_fetch_add(&signals, 1, __ATOMIC_SEQ_CST); }
+static void count_signal(int number) { __atomic_fetch_add(&signals, number > 0, __ATOMIC_SEQ_CST); }
 
 static int interrupt(handle unused) {
-  for (int sent = 1; sent <= 20; sent++) {
-    OK(pthread_kill(waiter, SIGUSR1));
-    AWAIT(READ(signals) == sent);
-  }
+  OK(pthread_kill(waiter, SIGUSR1));
+  AWAIT(READ(signals));
   return (void)unused, 0;
 }
 
 static int sync_with_errno(handle stream) {
+  int (*sync)(handle) = routed("cuStreamSynchronize");
   errno = EDOM;
-  return sync_stream(stream);
+  return sync(stream);
 }
 
 CASE(the_thread_is_left_as_it_was) {
   use_device(0);
-  handle stream = new_stream(NON_BLOCKING), current;
-  int mode = 1;
+  handle stream = new_stream(NON_BLOCKING);
   waiter = pthread_self();
   OK(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = count_signal}, NULL));
   OK(prctl(PR_SET_TIMERSLACK, 77777UL));
-  OK(CU(cuThreadExchangeStreamCaptureMode, &mode));
-
   OK(sleep_through(launch_gate(stream), sync_with_errno, interrupt, stream));
   EQUAL(errno, EDOM);
   EQUAL(prctl(PR_GET_TIMERSLACK), 77777);
-  OK(CU(cuThreadExchangeStreamCaptureMode, &mode));
-  EQUAL(mode, 1);
-
-  handle first = context; // a wait for another context than the current one
-  gate g = launch_gate(stream);
-  use_device(1);
-  handle second = context;
-  context = first;
-  OK(sleep_through(g, sync_context_v2, NULL, 0));
-  OK(CU(cuCtxGetCurrent, &current));
-  EQUAL(current, second);
+  OK(sleep_through(launch_gate(stream), sync_unhooked, NULL, stream));
+  EQUAL(prctl(PR_GET_TIMERSLACK), 77777);
 }
 
-CASE(events_go_with_their_context) {
-  for (int round = 0; round < 6; round++) {
-    if (round % 3 < 2) use_device(0);
-    if (round % 3 == 2) OK(CU(cuCtxCreate_v2, &context, 0, 0));
-    prepare_context();
-    for (int i = 0; i < 300; i++) launch_store(0); // so that the stream has marks
-    OK(sleep_through(launch_gate(0), sync_stream, NULL, 0));
-    if (round % 3 == 0) OK(CU(cuDevicePrimaryCtxReset_v2, 0));
-    if (round % 3 < 2) OK(CU(cuDevicePrimaryCtxRelease_v2, 0));
-    if (round % 3 == 2) OK(CU(cuCtxDestroy_v2, context));
-  }
-  int live[7];
-  OK(RAW(standin_live, live));
-  EQUAL(live[1], 0);
+// The thread sanitizer holds a signal back until the thread is in a function that it knows.
+#ifndef __SANITIZE_THREAD__
+static sigjmp_buf back;
+
+static void jump_back(int number) { siglongjmp(back, number); }
+
+static int signal_once_asleep(handle before) {
+  AWAIT(sleeps() > before + 3);
+  return pthread_kill(waiter, SIGUSR1);
 }
 
-CASE(events_are_used_again) {
+CASE(a_jump_out_of_a_wait_leaves_nothing_behind) {
   use_device(0);
-  int made = 0;
-  for (int round = 0; round < 50; round++) {
-    handle stream = new_stream(NON_BLOCKING);
-    gate g = launch_gate(stream);
-    for (int i = 0; i < 200; i++) launch_store(stream);
-    OK(sleep_through(g, sync_stream, NULL, stream));
-    OK(CU(cuStreamDestroy_v2, stream));
-    OK(CU(cuDevicePrimaryCtxRetain, &context, 0)); // a release that is not the last ends nothing
-    OK(CU(cuDevicePrimaryCtxRelease_v2, 0));
-    if (!round) made = calls("cuEventCreate");
-  }
-  EQUAL(calls("cuEventCreate"), made);
+  waiter = pthread_self();
+  OK(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = jump_back}, NULL));
+  OK(prctl(PR_SET_TIMERSLACK, 77777UL));
+  static struct job job;
+  static gate g;
+  g = launch_gate(LEGACY);
+  start(&job, signal_once_asleep, sleeps());
+  if (!sigsetjmp(back, 1)) equal(sync_stream(LEGACY), -1, "a wait that must not return", __FILE__, __LINE__);
+  OK(finish(&job));
+  EQUAL(prctl(PR_GET_TIMERSLACK), 77777);
+  EQUAL(in_a_call(), NULL);
+  OK(sleep_through(g, sync_stream, NULL, LEGACY));
+  EQUAL(me()->totals.waits, 1);
 }
+#endif
 
-CASE(a_reset_past_the_hooks_is_noticed) {
-  for (int round = 0; round < 2; round++) {
-    use_device(0);
-    for (int i = 0; i < 300; i++) launch_store(0);
-    OK(sleep_through(launch_gate(0), sync_stream, NULL, 0));
-    OK(RAW(cuDevicePrimaryCtxReset_v2, 0));
-  }
-}
-
-CASE(an_unknown_version_is_not_hooked) {
+CASE(a_function_that_is_not_the_drivers_own_is_not_hooked) {
   void *known, *unknown;
   OK(RAW(standin_version, 14000));
   OK(CU(cuGetProcAddress_v2, "cuCtxSynchronize", &unknown, 14000, (uint64_t)0, NULL));
   EQUAL(unknown, raw("standin_future_form"));
   OK(CU(cuGetProcAddress_v2, "cuStreamSynchronize", &known, 14000, (uint64_t)0, NULL));
-  TRUE(known && known != raw("cuStreamSynchronize"));
+  EQUAL(known, raw("cuStreamSynchronize"));
   OK(CU(cuGetProcAddress_v2, "cuMemcpyDtoH", &unknown, 2000, (uint64_t)0, NULL));
   EQUAL(unknown, NULL);
   EQUAL(CU(cuGetProcAddress_v2, "cuStreamSynchronize", &known, 15000, (uint64_t)0, NULL), 1);
 }
 
 // Run with GPURING_RUN_OBSERVE=1.
-CASE(with_observe_nothing_changes) {
+CASE(with_observe_waits_are_counted_and_never_sleep) {
   use_device(0);
-  handle stream = new_stream(NON_BLOCKING);
-  gate g = launch_gate(stream);
-  for (int i = 0; i < 1000; i++) launch_store(stream);
-  check_passes_through(g, sync_stream, stream, "cuStreamSynchronize");
-  EQUAL(questions() + calls("cuEventCreate"), 0);
-  EQUAL(me()->totals.waits, 1);
-  TRUE(me()->totals.waited_ns >= 2000000 && me()->totals.cpu_ns > 0 && me()->totals.cpu_ns <= me()->totals.waited_ns);
+  check_no_sleep(launch_gate(0), sync_stream, 0);
+  TRUE(me()->totals.waited_ns >= 5000000 && me()->totals.cpu_ns > 0 && me()->totals.cpu_ns <= me()->totals.waited_ns);
+  struct job job;
+  start(&job, open_once_looked_at, (handle)launch_gate(0));
+  OK(load_module(0));
+  finish(&job);
+  EQUAL(waits_in("cuModuleLoadData"), 1);
+  EQUAL(sleeps(), 0);
 }

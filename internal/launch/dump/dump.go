@@ -2,21 +2,16 @@
 package dump
 
 import (
-	"bytes"
-	"debug/elf"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/launch/shared"
 )
 
 // Folder holds the dumps of one run. Only the user can enter it, since a dump can hold their data.
@@ -79,89 +74,4 @@ func (f Folder) Tidy() {
 		}
 	}
 	_ = os.Remove(string(f))
-}
-
-// Grid is a kernel that was on the GPU.
-type Grid struct {
-	Name  string    `json:"name"`
-	Grid  [3]uint32 `json:"grid"`
-	Block [3]uint32 `json:"block"`
-}
-
-// gridEntry is the start of a row in a dump's table of grids.
-type gridEntry struct {
-	_           [3]uint64
-	Entry       uint64 // the address of the kernel's first instruction
-	_           [40]byte
-	Grid, Block [3]uint32
-}
-
-// Read returns the kernels that were running when a process's dump was written.
-func (f Folder) Read(pid int) (grids []Grid, err error) {
-	defer func() {
-		if problem := recover(); problem != nil { // debug/elf does not promise to survive any file
-			grids, err = nil, fmt.Errorf("%v", problem)
-		}
-	}()
-	_ = os.Chmod(f.Path(pid), 0o600)
-	file, err := elf.Open(f.Path(pid))
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = file.Close() }()
-
-	names := map[uint64]string{}
-	var entries []gridEntry
-	for _, section := range file.Sections {
-		isTable := strings.Contains(section.Name, ".gridtbl") && section.Entsize > 0
-		if !isTable && !strings.Contains(section.Name, ".relfimg") {
-			continue
-		}
-		data, err := section.Data()
-		if err != nil {
-			return nil, err
-		}
-		if !isTable {
-			addFunctions(names, data)
-			continue
-		}
-		for row := range slices.Chunk(data, int(section.Entsize)) {
-			var entry gridEntry
-			if _, err := binary.Decode(row, binary.LittleEndian, &entry); err != nil {
-				return nil, fmt.Errorf("its table of grids: %w", err)
-			}
-			entries = append(entries, entry)
-		}
-	}
-	for _, e := range entries {
-		name, known := names[e.Entry]
-		if !known {
-			name = fmt.Sprintf("the kernel at %#x", e.Entry)
-		}
-		if grid := (Grid{shared.Readable(name), e.Grid, e.Block}); !slices.Contains(grids, grid) {
-			grids = append(grids, grid)
-		}
-	}
-	if len(grids) == 0 {
-		return nil, errors.New("no kernel was running")
-	}
-	return grids, nil
-}
-
-// addFunctions reads a module as it was loaded, which is an ELF file of its own.
-func addFunctions(names map[uint64]string, image []byte) {
-	const versionAt = 20 // CUDA keeps a version of its own there, which debug/elf would refuse
-	if len(image) > versionAt+4 {
-		binary.LittleEndian.PutUint32(image[versionAt:], uint32(elf.EV_CURRENT))
-	}
-	module, err := elf.NewFile(bytes.NewReader(image))
-	if err != nil {
-		return
-	}
-	symbols, _ := module.Symbols()
-	for _, symbol := range symbols {
-		if elf.ST_TYPE(symbol.Info) == elf.STT_FUNC {
-			names[symbol.Value] = symbol.Name
-		}
-	}
 }

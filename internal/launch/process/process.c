@@ -17,8 +17,10 @@
 #include <unistd.h>
 
 // Headers from before Linux 5.3 lack these. They are the same on every processor.
-#ifndef SYS_pidfd_open
+#ifndef SYS_pidfd_send_signal
 #define SYS_pidfd_send_signal 424
+#endif
+#ifndef SYS_pidfd_open
 #define SYS_pidfd_open 434
 #endif
 

@@ -108,7 +108,7 @@ func (i *Incident) Headline() string {
 	case i.Xid != 0:
 		what = fmt.Sprintf("device fault: the kernel's driver reported Xid %d", i.Xid)
 	default:
-		what = strings.TrimSuffix("device fault: the driver wrote a dump and ended the process, in "+call, ", in ")
+		what = strings.TrimSuffix("device fault: the driver wrote a dump and aborted during "+call, " during ")
 	}
 	if i.Pid != 0 {
 		where = ", in " + named("process", i.Pid, i.Process)

@@ -101,6 +101,7 @@ void revive(context *c) {
   static uint64_t ids;
   c->object.live = 1;
   c->id = ++ids;
+  c->flags = c->device->flags;
   c->legacy = new_stream(c, 0);
   c->legacy->hidden = 1;
 }
@@ -154,7 +155,7 @@ void destroy_objects(context *c, unsigned kinds) {
 void destroy_context(context *c) {
   destroy_objects(c, ~0u);
   c->object.live = 0;
-  *flags_of(c) = 0;
+  if (c == c->device->primary) c->device->flags = 0;
   if (!has_context(c->device)) c->device->status = c->device->silent = 0;
 }
 

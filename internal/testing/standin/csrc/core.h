@@ -74,7 +74,7 @@ typedef struct {
   int silent; // no submission has revealed it yet
   context *primary;
   int references; // to the primary context
-  unsigned flags; // the primary context's, also before there is one
+  unsigned flags; // those that the primary context starts with
 } device;
 
 struct context {
@@ -82,7 +82,7 @@ struct context {
   device *device;
   stream *legacy, *whole;
   uint64_t id; // a primary context keeps its handle through a reset, but not this
-  unsigned flags; // unless it is a primary one
+  unsigned flags;
   int holding; // calls that wait for its work, and keep others out meanwhile
   int freeing; // those of them that free memory
 };
@@ -201,8 +201,6 @@ typedef struct hook hook;
   TRY(find_stream(h, &name))
 
 static inline int check_ordinal(int ordinal) { return ordinal < 0 || ordinal >= DEVICES ? INVALID_DEVICE : OK; }
-
-static inline unsigned *flags_of(context *c) { return c == c->device->primary ? &c->device->flags : &c->flags; }
 
 static inline int check_flags(unsigned flags) {
   unsigned schedule = flags & SCHEDULE;

@@ -11,6 +11,7 @@ EXPORT int cuDevicePrimaryCtxSetFlags_v2(int dev, unsigned flags) {
   TRY(check_ordinal(dev));
   TRY(check_flags(flags));
   devices[dev].flags = flags;
+  if (devices[dev].primary) devices[dev].primary->flags = flags;
   return OK;
 }
 
@@ -18,14 +19,15 @@ EXPORT int cuCtxSetFlags(unsigned flags) {
   ENTER(NEED_CONTEXT);
   TRY(check_flags(flags));
   BLOCK_WHILE(current()->holding);
-  *flags_of(current()) = flags;
+  current()->flags = flags;
   return OK;
 }
 
 EXPORT int cuCtxGetFlags(unsigned *flags) {
+  enum { MAP_HOST = 8 };
   ENTER(NEED_CONTEXT);
   BLOCK_WHILE(current()->holding);
-  *flags = *flags_of(current());
+  *flags = current()->flags | MAP_HOST;
   return OK;
 }
 

@@ -285,7 +285,7 @@ int submit(stream *s, op o) {
 
 // Unless it is to sleep, a wait is made as the context's flags say.
 int wait_for(stream *s, uint64_t count, int sleep) {
-  unsigned schedule = *flags_of(s->object.context) & SCHEDULE;
+  unsigned schedule = s->object.context->flags & SCHEDULE;
   while (s->retired < count && !health(device_of(s))) {
     if (sleep || schedule == SCHEDULE_BLOCKING) {
       pthread_cond_wait(&changed, &lock);
