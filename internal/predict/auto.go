@@ -10,16 +10,16 @@ import (
 // autoState is what a wait under auto takes from its point at the start, and has
 // to give back at the end.
 type autoState struct {
-	goal     goal
-	lesson   lesson
-	price    int64
-	scale    int64 // the usual length, as far as surprises go
-	size     int64 // the length of this wait or of the usual one, whichever is more
-	returned int64 // the wait before this one
-	hostWork int64 // between that and this work
-	cautious bool  // every sleep has to be short
-	alone    bool  // a late look holds up the GPU, and the thread has little else to watch
-	cold     bool  // there was a deep sleep
+	goal      goal
+	lesson    lesson
+	price     int64
+	size      int64 // the length of this wait or of the usual one, whichever is more
+	returned  int64 // the wait before this one
+	hostWork  int64 // between that and this work
+	tolerated int64 // the lateness, at the last decision; 0 before the first
+	spinUntil int64
+	trusting  bool // in the forecast, enough for sleeps that are longer than what is tolerated
+	cold      bool // there was a deep sleep
 }
 
 func (w *Wait) beginAuto(now int64, work Work, e *Estimate) {
@@ -34,19 +34,18 @@ func (w *Wait) beginAuto(now int64, work Work, e *Estimate) {
 	if l.told = work.Expect; l.told == 0 && work.Rows > 0 {
 		l.rows, l.told = work.Rows, e.told.rows.length(work.Rows)
 	}
-	e.foretell(&w.forecast, l, now)
+	f := &w.forecast
+	e.foretell(f, l)
 
 	w.goal = goalOf(w.band)
 	w.price = e.objective.price(w.goal)
-	w.cautious = e.objective.owed > 0 || w.goal.late > 0 && e.waits < settledAfter
-	w.scale, w.returned = max(e.scale, firstScale), min(cmp.Or(work.Returned, now), now)
+	w.trusting = e.objective.owed == 0 && f.surprise <= mostSurprise
+	w.returned = min(cmp.Or(work.Returned, now), now)
 	if work.Rested > 0 {
-		w.hostWork = min(max(l.start-work.Rested, 0), mostHostWork)
+		w.hostWork = min(max(l.start-work.Rested, 0), warmAfter)
 	}
-	if w.size = e.scale; w.forecast.count > 0 {
-		w.size = max(w.size, w.forecast.spans[w.forecast.likely].from-w.start)
-	} else if e.waits == 0 {
-		w.size = shortStep
+	if w.size = shortStep; f.count > 0 {
+		w.size = max(e.scale, f.spans[f.likely].from-w.start)
 	}
 }
 
@@ -66,30 +65,24 @@ func (w *Wait) doneAuto(now int64, e *Estimate) int64 {
 	e.learn()
 	e.lesson = *l
 	slept := min(w.due, now) - l.pending
-	if r.Armed && w.goal.late >= bellLate { // an earlier end would have rung, and cut the sleep short
+	if r.Armed && w.tolerated >= bellLate { // an earlier end would have rung, and cut the sleep short
 		slept = min(slept, bellLate)
 		late = min(late, bellLate+max(now-w.due, 0))
 	}
-	hidden := slept > cmp.Or(w.goal.late, tolerated(now-w.start)) && (w.goal.late > 0 || w.alone && e.waits >= settledAfter)
-	e.objective.settle(w.goal, late, w.cpu*int64(w.streams), now-w.returned, hidden)
+	e.objective.trust(slept <= w.tolerated)
+	if w.goal != (goal{}) {
+		e.objective.settle(w.goal, late, w.cpu*int64(w.streams), now-w.returned)
+	}
 	return l.end
 }
 
-// likelyEnd returns the mean of the ends that are foretold between the last two looks.
+// likelyEnd returns the likeliest end that is foretold, if that lies between the
+// last two looks, or else their middle.
 func (w *Wait) likelyEnd(now int64) int64 {
-	lo, f := w.seenAt, &w.forecast
-	if now-lo <= 2*leastNap {
-		return (lo + now) / 2
-	}
-	p := min(f.surprise*min(now-lo, w.scale)/(w.scale+now-w.start), certain) + 1
-	unit := max(64, (now-lo)>>36) // keeps products within 64 bits
-	sum := p * ((now - lo) / 2 / unit)
-	for i := range f.count {
-		s := &f.spans[i]
-		if from, to := max(s.from, lo), min(s.to, now); from < to {
-			q := s.density * (to - from) >> 32
-			p, sum = p+q, sum+q*(((from+to)/2-lo)/unit)
+	if f := &w.forecast; f.count > 0 {
+		if s := &f.spans[f.likely]; s.from < now && s.to > w.seenAt {
+			return (max(s.from, w.seenAt) + min(s.to, now)) / 2
 		}
 	}
-	return lo + sum/p*unit
+	return (w.seenAt + now) / 2
 }

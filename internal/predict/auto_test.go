@@ -173,24 +173,3 @@ func TestEveryWaitEndsAndNoneSpinsWithoutACoreToSpare(t *testing.T) {
 		})
 	}
 }
-
-func TestLatenessLearnsAHighQuantileByLengthOfSleep(t *testing.T) {
-	var l predict.Lateness
-	random := rand.New(rand.NewPCG(7, 8))
-	for sleep, most := range map[time.Duration]time.Duration{50 * us: 8 * us, 4 * ms: 300 * us} {
-		within := 0
-		for i := range 4000 {
-			late := random.Int64N(int64(most))
-			if i >= 2000 && late <= l.Of(int64(sleep)) {
-				within++
-			}
-			l.Observe(int64(sleep), late)
-		}
-		require.InDelta(t, 0.89, float64(within)/2000, 0.1)
-	}
-	short := l.Of(int64(50 * us))
-	require.Less(t, short, int64(16*us))
-	l.Observe(int64(50*us), int64(time.Minute))
-	require.Less(t, l.Of(int64(50*us)), 2*short, "a process that was stopped spoils the bound")
-	require.Zero(t, (*predict.Lateness)(nil).Of(int64(ms)))
-}

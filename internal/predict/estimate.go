@@ -1,22 +1,11 @@
-// Package predict runs a plan: what is learnt of a point, the rule that says
-// when to look next, and one wait as a state machine. docs/plans.md tells the
-// idea. The package is pure: time goes in, as nanoseconds, and steps come out.
 package predict
 
 import "github.com/gpuring/gpuring/plan"
 
 const (
-	us = int64(1000)
-	ms = 1000 * us
-
-	window     = 16          // the most samples that +predict can ask for
-	firstScale = 300 * us    // the length that is presumed where nothing is known
-	mostScale  = 60_000 * ms // keeps products within 64 bits
-
-	// The mean length takes hundreds of waits to forget a very long one. So it
-	// starts again once it is staleScale times the longest of the last recentWaits.
-	staleScale  = 8
-	recentWaits = history / 2
+	window    = 16          // the most samples that +predict can ask for
+	mostScale = 60_000 * ms // keeps products within 64 bits
+	scaleGain = 4           // a point's mean length forgets even the longest wait within 50
 )
 
 // MaxExpect is the longest length that may be told.
@@ -36,10 +25,7 @@ type Work struct {
 // The end of the work may keep a steady distance from its mark, or from
 // something earlier, so each has a track. Two more are for work whose length was
 // told, or follows from its rows. They learn what is left after that length.
-const (
-	origins   = 2
-	allTracks = 2 * origins
-)
+const origins = 2
 
 // lesson is what one wait showed.
 type lesson struct {
@@ -80,12 +66,9 @@ func (e *Estimate) learn() {
 		return
 	}
 	e.waits++
-	e.scale += (min(l.end-l.origins[0], mostScale) - e.scale) / min(e.waits, scoreGain)
+	e.scale += (min((l.pending+l.done)/2-l.origins[0], mostScale) - e.scale) / min(e.waits, scaleGain)
 	for i, origin := range l.origins {
 		e.tracks[i].learn(l.pending-origin, l.done-origin, l.done-origin, e.waits)
-	}
-	if recent := e.tracks[0].longestOfLate(); e.scale > staleScale*recent {
-		e.scale = recent
 	}
 	if t := e.told; l.told > 0 {
 		t.waits++
@@ -99,43 +82,36 @@ func (e *Estimate) learn() {
 	l.done = 0
 }
 
-// foretell fills f from the track that has done best of late, of those that have
-// an end still ahead.
-func (e *Estimate) foretell(f *forecast, l *lesson, now int64) {
-	var tracks [allTracks]*track
-	for i := range origins {
-		if e.waits > 0 {
-			tracks[origins+i] = &e.tracks[i]
-		}
-		if l.told > 0 && e.told.waits > 0 {
-			tracks[i] = &e.told.tracks[i]
-		}
-	}
-	for {
-		best := -1
-		for i, t := range tracks {
-			if t != nil && (best < 0 || t.score < tracks[best].score) {
-				best = i
-			}
-		}
-		if best < 0 {
-			break
-		}
-		origin := l.origins[best%origins]
-		size := tracks[best].last
-		if best < origins {
-			origin, size = origin+l.told, l.told
-		}
-		if tracks[best].foretell(f, origin, now, size) {
+// firstTold takes the first length that is told on trust.
+var firstTold = track{surprise: certain, count: 1, modes: [maxModes]mode{{seen: 1, spread: 2 * leastReach}}}
+
+// foretell fills f from the track that has done best of late.
+func (e *Estimate) foretell(f *forecast, l *lesson) {
+	f.count, f.surprise, f.scale = 0, certain, max(e.scale, shortStep)
+	i := better(&e.tracks)
+	plain := &e.tracks[i]
+	if l.told > 0 {
+		j := better(&e.told.tracks)
+		if e.waits == 0 {
+			firstTold.foretell(f, l.origins[0]+l.told, l.told)
 			return
 		}
-		tracks[best] = nil
+		if told := &e.told.tracks[j]; e.told.waits > 0 && told.score <= plain.score {
+			told.foretell(f, l.origins[j]+l.told, l.told)
+			return
+		}
 	}
-	f.count, f.likely, f.surprise = 0, 0, certain
-	if l.told > 0 && e.told.waits == 0 { // the first length that is told is taken on trust
-		f.count, f.surprise = 1, certain/2
-		f.spans[0] = newSpan(l.origins[0]+l.told, 2*leastReach, certain/2)
+	if e.waits > 0 {
+		plain.foretell(f, l.origins[i], plain.last)
 	}
+}
+
+// better returns the origin that has foretold ends better.
+func better(tracks *[origins]track) int {
+	if tracks[1].score < tracks[0].score {
+		return 1
+	}
+	return 0
 }
 
 func (e *Estimate) add(sample int64) {

@@ -2,29 +2,45 @@ package predict
 
 import (
 	"cmp"
-	"math/bits"
 	"sync/atomic"
 )
 
 // A core that idles for more than about 200 µs goes into a deep state, or in a
 // virtual machine is given away. It then wakes late and with cold caches.
 const (
-	shallow  = 180 * us // a sleep up to this is a nap, and avoids that
-	deepFrom = 700 * us // below this, naps in a row are cheaper than one deep sleep
+	shallow    = 180 * us // a sleep up to this is a nap, and avoids that
+	deepInNaps = 3        // what a deep sleep costs until it has been measured
+	deepFrom   = deepInNaps * shallow
 
-	// Naps stay late and dear for a while after a deep sleep, since the host no
-	// longer expects this core back soon.
-	coldNaps = 4
+	firstNap  = 5 * us       // how late and how dear a nap is until it has been measured
+	worthANap = 8 * firstNap // on any host that is as it should be
+	lookCost  = 1 * us       // a query, and deciding on the next
 
-	// What is presumed until it has been measured.
-	firstNapLate = 10 * us
-	firstNapCost = 5 * us
-	deepInNaps   = 3
+	medianGain = 16       // a reading moves a median by at most one part in so many
+	mostMedian = 200 * us // a host that is later than this is not cured by spinning
+	fadeGain   = 128
+	costEvery  = 7 // one sleep in so many has its CPU time measured; few waits have just so many
 
-	costGain  = 16     // a reading moves a cost by at most one part in so many
-	lookCost  = 1 * us // a query, and deciding on the next
-	costEvery = 7      // one sleep in so many has its CPU time measured; few waits have just so many
+	// A sleep that ends later than so many times the median has queued for a core.
+	// One reading counts for mostQueued at most, since the process may have been stopped.
+	queuedFrom  = 4
+	mostQueued  = 4 * ms
+	queueMemory = 512 * ms
+	crowdedFrom = 100 // the price has halved where one part in so many of the time is spent like that
 )
+
+// The kinds of sleep.
+const (
+	nap = iota
+	deep
+)
+
+func kindOf(sleep int64) int {
+	if sleep > shallow {
+		return deep
+	}
+	return nap
+}
 
 // Nap returns how much of a sleep to take in one go.
 func Nap(sleep int64) int64 {
@@ -34,109 +50,88 @@ func Nap(sleep int64) int64 {
 	return sleep / ((sleep + shallow - 1) / shallow)
 }
 
-// The kinds of sleep.
-const (
-	warmNap = iota
-	coldNap
-	deepSleep
-)
-
-// Lateness learns how late this host's sleeps end, and how much CPU they take.
-// The zero value is ready, a nil one stands for exact timers, and any goroutine
-// may use it.
+// Lateness learns how late this host's sleeps end, how much CPU they take, and how
+// long they queue for a core. The zero value is ready, a nil one stands for exact
+// timers, and any goroutine may use it.
 type Lateness struct {
-	cold atomic.Int32 // naps until the core is warm again
-	last atomic.Int32 // the kind of the last sleep
-
-	// By kind, and 0 until there is a reading.
-	bound [deepSleep + 4]atomic.Int64 // deep ones up to 1, 2 and 4 ms, and longer
-	cpu   [deepSleep + 1]atomic.Int64
+	overshoot, cpu [deep + 1]atomic.Int64 // medians by kind, and 0 until there is a reading
+	queued         atomic.Int64           // in the last queueMemory of sleep
+	last           atomic.Int32           // the kind of the last sleep
 }
 
-// kind returns the kind that such a sleep would be now.
-func (l *Lateness) kind(sleep int64) int {
-	switch {
-	case sleep > shallow:
-		return deepSleep
-	case l != nil && l.cold.Load() > 0:
-		return coldNap
-	}
-	return warmNap
-}
-
-func (l *Lateness) class(sleep int64) *atomic.Int64 {
-	return &l.bound[l.kind(sleep)+min(bits.Len64(uint64(max(sleep, 0)/ms)), 3)]
-}
-
-// Of returns a lateness that about 15 in 16 sleeps of that length stay within.
-func (l *Lateness) Of(sleep int64) int64 {
-	if l == nil {
-		return 0
-	}
-	if bound := l.class(sleep).Load(); bound != 0 {
-		return bound
-	}
-	if sleep <= shallow {
-		return firstNapLate
-	}
-	return min(firstNapLate+sleep/16, 150*us)
+// towards moves a median by a reading. No reading can move it far.
+func towards(median, reading int64) int64 {
+	step := median / medianGain
+	return min(max(median+min(max(reading-median, -step), step), us), mostMedian)
 }
 
 // Observe takes the lateness of a sleep that ran its full length.
 func (l *Lateness) Observe(sleep, late int64) {
-	// The ratio of the steps sets the quantile. Neither depends on how late the
-	// sleep was, so a process that was stopped does not spoil the bound.
-	bound := l.Of(sleep)
-	if late > bound {
-		bound += bound / 8
-	} else {
-		bound -= bound / 128
-	}
-	l.class(sleep).Store(min(max(bound, us), 2*ms))
-
-	kind := l.kind(sleep)
-	if l.last.Store(int32(kind)); kind == deepSleep {
-		l.cold.Store(coldNaps)
-	} else if kind == coldNap {
-		l.cold.Add(-1)
-	}
+	kind := kindOf(sleep)
+	usual, queued := l.late(kind), l.queued.Load()
+	queued -= queued * min(sleep+late, queueMemory) / queueMemory
+	l.queued.Store(queued + min(max(late-queuedFrom*usual, 0), mostQueued))
+	l.overshoot[kind].Store(towards(usual, late))
+	l.last.Store(int32(kind))
 }
 
 // WantsCPU reports whether a thread should measure its nth sleep for ObserveCPU.
 func WantsCPU(n uint64) bool { return n%costEvery == 0 }
 
-// ObserveCPU takes the CPU time of the sleep that was just observed, and moves
-// towards the median.
+// ObserveCPU takes the CPU time of the sleep that was just observed.
 func (l *Lateness) ObserveCPU(cpu int64) {
 	kind := int(l.last.Load())
-	median := l.cost(kind) - lookCost
-	median += min(max(cpu-median, -median/costGain), median/costGain)
-	l.cpu[kind].Store(min(max(median, 2*us), 200*us))
+	l.cpu[kind].Store(towards(l.cost(kind)-lookCost, cpu))
 }
 
-// cost returns the CPU time of a sleep, and of the look after it.
-func (l *Lateness) cost(kind int) int64 {
-	nap := firstNapCost
-	if l != nil {
-		if measured := l.cpu[kind].Load(); measured != 0 {
-			return measured + lookCost
-		}
-		nap = cmp.Or(l.cpu[warmNap].Load(), nap)
+// reading returns a median, or what is presumed until there is one.
+func reading(medians *[deep + 1]atomic.Int64, kind int) int64 {
+	usual := cmp.Or(medians[nap].Load(), firstNap)
+	if kind == deep {
+		return cmp.Or(medians[deep].Load(), deepInNaps*usual)
 	}
-	if kind == deepSleep {
-		nap *= deepInNaps
-	}
-	return nap + lookCost
+	return usual
 }
+
+// late returns how late a sleep usually ends.
+func (l *Lateness) late(kind int) int64 {
+	if l == nil {
+		return 0
+	}
+	return reading(&l.overshoot, kind)
+}
+
+// margin returns how much sooner than the look a sleep should be asked to end. The
+// higher the price, the rarer the overshoot that is allowed for.
+func (l *Lateness) margin(kind int, price int64) int64 {
+	usual := l.late(kind)
+	return min(usual+usual*min(price, 2*plainPrice)/plainPrice, mostMedian)
+}
+
+var unmeasured Lateness
+
+// cost returns the CPU time of a sleep, and of the look after it.
+func (l *Lateness) cost(kind int) int64 { return reading(&cmp.Or(l, &unmeasured).cpu, kind) + lookCost }
 
 // spent is cost, and what a deep sleep adds beyond its own system call: the look
 // after it runs on cold caches as well.
-func (l *Lateness) spent(kind int) int64 {
-	cost := l.cost(kind)
-	if kind == deepSleep {
-		return cost + max(cost-l.cost(warmNap), 0)
-	}
-	return cost
+func (l *Lateness) spent(kind int) int64 { return l.cost(kind) + max(l.cost(kind)-l.cost(nap), 0) }
+
+// leastNap is the shortest sleep that is taken for its own sake.
+func (l *Lateness) leastNap() int64 { return 2 * l.cost(nap) }
+
+// queueing returns how much of so long a time is spent queued for a core.
+func (l *Lateness) queueing(of int64) int64 {
+	return cmp.Or(l, &unmeasured).queued.Load() * min(of, queueMemory) / queueMemory
+}
+
+// crowded returns a price as it is on this host. Where threads queue for a core,
+// CPU time that a wait takes delays its own next turn by as long. So the price
+// falls towards 1, and by the square of the queueing, so that a stray delay does little.
+func (l *Lateness) crowded(price int64) int64 {
+	const unit = 16
+	least, q := min(price, priceUnit), l.queueing(unit*crowdedFrom)
+	return least + (price-least)*unit*unit/(unit*unit+q*q)
 }
 
 // forgive is for a wait that spins because naps are late or dear. Only naps can
@@ -145,14 +140,9 @@ func (l *Lateness) forgive() {
 	if l == nil {
 		return
 	}
-	if bound := l.class(shallow); bound.Load() > firstNapLate {
-		bound.Add(-bound.Load() / 128)
-	}
-	cpu := &l.cpu[l.kind(shallow)]
-	if cpu.Load() == 0 { // cost then goes by the warm ones
-		cpu = &l.cpu[warmNap]
-	}
-	if cpu.Load() > firstNapCost {
-		cpu.Add(-cpu.Load() / 128)
+	for _, median := range []*atomic.Int64{&l.overshoot[nap], &l.cpu[nap]} {
+		if m := median.Load(); m > firstNap {
+			median.Store(m - m/fadeGain)
+		}
 	}
 }

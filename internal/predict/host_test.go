@@ -180,9 +180,6 @@ func (h *host) flags() (flags int64) {
 	if !h.conditions.MaySpin {
 		flags |= 1
 	}
-	if h.conditions.Fed {
-		flags |= 2
-	}
 	return flags
 }
 

@@ -15,18 +15,12 @@ const (
 	priceUnit  = 4096
 	plainPrice = 10 * priceUnit
 
-	// Plain auto keeps rare surprises within about this. An objective that allows
-	// more lowers the price.
-	plainLate = 300 * us
-
 	usualLate = 50 * us // with no objective, a wait that is later is given a cause
 
-	// A wait whose end was hidden by a long sleep is followed by so many cautious
-	// ones, whose sleeps are all short. So at most one in that many is late like that.
-	cautiousWaits = 400
-	plainCautious = 200
-	cautionFades  = 8 * ms // under plain auto, a wait counts once more for each of these
-	settledAfter  = 8      // waits, before which a surprise is no reason for caution
+	// A forecast is trusted if it has few surprises, and none of the last so many
+	// waits ended in a sleep that relied on one. So at most one in that many is late like that.
+	mostSurprise  = certain / 16
+	cautiousWaits = 256
 
 	// The price halves for each thriftSpan's worth of CPU that was overspent.
 	thriftSpan = 16 * ms
@@ -71,7 +65,7 @@ type objective struct {
 // price returns how much CPU time is worth spending to be a nanosecond less late.
 func (o *objective) price(g goal) int64 {
 	price := int64(plainPrice)
-	if g.late > plainLate {
+	if g.late > plainLate { // an objective that allows more than plain auto lowers the price
 		price = price * plainLate / g.late
 	}
 	halvings := o.thrift - o.haste + mostHaste
@@ -80,22 +74,15 @@ func (o *objective) price(g goal) int64 {
 	return max(price>>(halvings/thriftUnit), 1)
 }
 
-// settle takes a wait that was at most so late and took so much CPU time, out of
-// elapsed. With hidden, its end fell into a sleep that was meant to be too long.
-func (o *objective) settle(g goal, late, cpu, elapsed int64, hidden bool) {
-	switch {
-	case g.late > 0 && hidden:
+// trust takes a wait whose last sleep was, or was not, within what is tolerated.
+func (o *objective) trust(within bool) {
+	if o.owed = max(o.owed-1, 0); !within {
 		o.owed = cautiousWaits
-	case g.late > 0:
-		o.owed = max(o.owed-1, 0)
-	case g.cpu == 0 && hidden:
-		o.owed = plainCautious
-	default:
-		o.owed = max(o.owed-1-elapsed/cautionFades, 0)
 	}
-	if g == (goal{}) {
-		return
-	}
+}
+
+// settle takes a wait that was at most so late and took so much CPU time, out of elapsed.
+func (o *objective) settle(g goal, late, cpu, elapsed int64) {
 	o.waits++
 	if o.haste = max(o.haste-1, 0); g.late > 0 && late > g.late {
 		o.misses++

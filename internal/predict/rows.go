@@ -58,7 +58,7 @@ func (t *rowTable) learn(l *lesson) {
 	for i := range t.count {
 		e := &t.entries[i]
 		if e.rows == l.rows {
-			if abs(length-e.length) <= leastReach+length/128 { // noise, not a change
+			if abs(length-e.length) <= 2*leastReach+length/128 { // noise, not a change
 				length = (length + e.length) / 2
 			}
 			e.length, e.used = length, t.clock

@@ -2,20 +2,14 @@ package predict
 
 import "math/bits"
 
-// preload/src/rule.c does the same as this file, auto.go, rule.go, host.go and
-// objective.go, to the last bit. So all arithmetic is on integers.
-
 const (
-	certain    = int64(1) << 24 // the probability 1
-	negligible = certain / 256  // a mode that is less likely counts as "any time"
-
 	history  = 64 // waits, one bit of mode.seen each
 	maxModes = 16
-	maxDepth = 12 // so many waits before this one are compared with the past
+	maxDepth = 8 // so many waits before this one are compared with the past
 
 	// A length belongs to a mode if it is within leastReach, plus one part in
 	// modeReach. That is narrow enough to keep batch sizes apart.
-	leastReach = 10 * us
+	leastReach = 4 * us
 	modeReach  = 16
 
 	// A mode ends within coreSpreads of its length, but for one part in tailShare,
@@ -35,12 +29,8 @@ const (
 	leastSurprise = certain / 256
 	nearMiss      = 4
 
-	// Each running mean moves by one part in so many. Lengths move fast, since
-	// they drift. The figures hardly change with half or twice any of these.
-	lengthGain = 2
-	spreadGain = 8 // also of trends and surprises
-	trendDecay = 64
-	scoreGain  = 16 // also of a point's mean length
+	// A running mean moves by one part in gain. A mode's length moves by half.
+	gain = 8
 )
 
 // mode is one length that waits come back to, or follow as it drifts.
@@ -56,7 +46,6 @@ type track struct {
 	score    int64 // how badly it has foretold ends of late: 256 times the bits that it lacked
 	surprise int64 // the probability of an end that no mode foretells
 	last     int64 // the last length
-	change   int64 // and how far that was from the one before
 	count    int
 	modes    [maxModes]mode
 }
@@ -68,60 +57,47 @@ func ones(x uint64) int64 { return int64(bits.OnesCount64(x)) }
 // learn takes the nth wait, whose work ended between lo and hi after the origin,
 // and ran for about size.
 func (t *track) learn(lo, hi, size, n int64) {
-	reach := leastReach + size/modeReach
 	var match *mode
-	var least, distance int64
-	kept := 0
-	for i := range t.count {
-		if t.modes[i].seen <<= 1; t.modes[i].seen == 0 {
+	var distance int64
+	for i := 0; i < t.count; {
+		m := &t.modes[i]
+		if m.seen <<= 1; m.seen == 0 {
+			t.count--
+			*m = t.modes[t.count]
 			continue
 		}
-		m := &t.modes[kept]
-		if kept != i {
-			*m = t.modes[i]
+		d := max(lo-m.length, m.length-hi, 0)
+		if d <= leastReach+size/modeReach && (match == nil || 2*d+m.spread < 2*distance+match.spread) {
+			match, distance = m, d
 		}
-		kept++
-		if d := max(lo-m.length, m.length-hi, 0); d <= reach {
-			// Of two that fit as well, the one seen more often is taken.
-			if misfit := (2*d + m.spread) * history / (history/8 + ones(m.seen)); match == nil || misfit < least {
-				match, least, distance = m, misfit, d
-			}
-		}
+		i++
 	}
-	t.count = kept
 
-	length, doubt, surprise := (lo+hi)/2, size, certain
+	doubt, surprise := size, certain
 	if match == nil {
-		t.add(length, (hi-lo)/4+size/newSpread+leastSpread)
+		t.last = (lo + hi) / 2
+		*t.room() = mode{seen: 1, length: t.last, spread: (hi-lo)/4 + size/newSpread + leastSpread}
 	} else {
 		doubt, surprise = (distance+match.spread)*min(n, history)/(ones(match.seen)+1), 0
-		length = match.follow(lo, hi)
+		t.last = match.follow(lo, hi)
 	}
-	t.last, t.change = length, length-t.last
-	t.surprise += (surprise - t.surprise) / min(n, spreadGain)
-	t.score += (256*int64(bits.Len64(uint64(doubt+us))) - t.score) / min(n, scoreGain)
+	t.surprise += (surprise - t.surprise) / min(n, gain)
+	t.score += (256*int64(bits.Len64(uint64(doubt+us))) - t.score) / min(n, gain)
 }
 
-// add makes a mode, if need be in place of the one seen longest ago.
-func (t *track) add(length, spread int64) {
-	m := mode{seen: 1, length: length, spread: spread}
-	if change := length - t.last; abs(change-t.change) < abs(change)/2 { // three lengths in a line
-		m.trend = (change + t.change) / 2
-		m.length += m.trend
-		m.spread += abs(change-t.change) / 2
-	}
-	at := t.count
-	if at < maxModes {
+// room returns a place for a mode, if need be that of the one seen longest ago.
+func (t *track) room() *mode {
+	if t.count < maxModes {
 		t.count++
-	} else {
-		at = 0
-		for i := range t.modes {
-			if bits.TrailingZeros64(t.modes[i].seen) > bits.TrailingZeros64(t.modes[at].seen) {
-				at = i
-			}
+		return &t.modes[t.count-1]
+	}
+	oldest := &t.modes[0]
+	for i := range t.modes {
+		if m := &t.modes[i]; m.seen&-m.seen > oldest.seen&-oldest.seen {
+			oldest = m
 		}
 	}
-	t.modes[at] = m
+	return oldest
 }
 
 // follow moves the mode towards an end between lo and hi, and returns the most
@@ -136,22 +112,10 @@ func (m *mode) follow(lo, hi int64) int64 {
 	}
 	length := m.length + off
 	m.seen |= 1
-	n := ones(m.seen)
-	m.spread = max(m.spread+(miss-m.spread)/min(n, spreadGain), leastSpread)
-	m.trend += off/spreadGain - m.trend/trendDecay
-	m.length += off/lengthGain + m.trend
+	m.spread = max(m.spread+(miss-m.spread)/min(ones(m.seen), gain), leastSpread)
+	m.trend += off / gain
+	m.length += off/2 + m.trend
 	return length
-}
-
-// longestOfLate returns the length of the longest mode of the last recentWaits.
-func (t *track) longestOfLate() int64 {
-	longest := leastReach
-	for i := range t.count {
-		if m := &t.modes[i]; bits.TrailingZeros64(m.seen) < recentWaits {
-			longest = max(longest, m.length)
-		}
-	}
-	return longest
 }
 
 // odds gives each mode its probability of coming next. It starts from how often
@@ -163,98 +127,44 @@ func (t *track) odds(odds *[maxModes]int64) {
 		odds[0] = certain
 		return
 	}
-	var total int64
-	for i := range modes {
-		odds[i] = ones(modes[i].seen)
-		total += odds[i]
-	}
-	unit := certain / total
-	for i := range modes {
-		odds[i] *= unit
-	}
 	alike := ^uint64(0) // the past waits whose lead-up was like this one's
-	for depth := range maxDepth {
+	for depth := 0; depth <= maxDepth; depth++ {
+		var counts [maxModes]int64
 		var then uint64
+		var kinds, n int64
 		for i := range modes {
 			if modes[i].seen>>depth&1 != 0 {
 				then = modes[i].seen
 			}
+			if seen := modes[i].seen & alike; seen != 0 {
+				counts[i] = ones(seen)
+				kinds, n = kinds+1, n+counts[i]
+			}
 		}
-		before := ones(alike)
-		alike &= then >> (depth + 1)
-		if n := ones(alike); n < 2 {
-			return
-		} else if depth > 0 && n >= before-1 { // no more than the oldest has dropped out
-			continue
-		}
-		var kinds, n int64
+		doubt := max(kinds*kinds, 1) * int64(min(depth, 1))
+		unit := certain / max(n+doubt, 1)
 		for i := range modes {
-			kinds += min(ones(modes[i].seen&alike), 1)
-			n += ones(modes[i].seen & alike)
+			odds[i] = (counts[i]*certain + doubt*odds[i]) * unit / certain
 		}
-		doubt := max(kinds*kinds, 1)
-		unit := certain / (n + doubt)
-		for i := range modes {
-			odds[i] = (ones(modes[i].seen&alike)*certain + doubt*odds[i]) * unit / certain
-		}
-		if kinds <= 1 {
+		if alike &= then >> (depth + 1); kinds <= 1 || alike&(alike-1) == 0 {
 			return
 		}
 	}
 }
 
-// span is a stretch of time over which some probability is spread evenly.
-type span struct {
-	from, to int64
-	density  int64 // probability per nanosecond, times 2³²
-}
-
-func newSpan(middle, radius, probability int64) span {
-	return span{middle - radius, middle + radius, probability << 31 / radius}
-}
-
-// forecast is the distribution of the time at which a wait's work ends.
-type forecast struct {
-	surprise int64 // the probability of "any time"
-	likely   int   // the span that is the core of the likeliest mode
-	count    int
-	spans    [2*maxModes + 1]span
-}
-
-// earliest returns the earliest end that is foretold, or 0.
-func (f *forecast) earliest() (at int64) {
-	for i, s := range f.spans[:f.count] {
-		if i == 0 || s.from < at {
-			at = s.from
-		}
-	}
-	return at
-}
-
-// foretell fills f, and reports whether any mode may still end after now.
-func (t *track) foretell(f *forecast, origin, now, size int64) (ahead bool) {
+// foretell fills f. The work began at origin, and lasts about size.
+func (t *track) foretell(f *forecast, origin, size int64) {
 	var odds [maxModes]int64
 	t.odds(&odds)
-	f.count, f.likely, f.surprise = 0, 0, t.surprise/2+leastSurprise
-	var best int64
+	f.count, f.surprise = 0, t.surprise/2+leastSurprise // half of all surprises are near misses
+	f.add(origin+t.last, leastReach+max(size, 0)/nearMiss, f.surprise)
+	best := int64(-1)
 	for i := range t.count {
 		m, p := &t.modes[i], odds[i]*(certain-t.surprise/2)/certain
-		middle, tail := origin+m.length, m.spread*tailSpreads
-		if p < negligible || middle+tail <= now {
-			continue
-		}
 		if p > best {
 			best, f.likely = p, f.count
 		}
-		f.spans[f.count] = newSpan(middle, m.spread*coreSpreads, p-p/tailShare)
-		f.spans[f.count+1] = newSpan(middle, tail, p/tailShare)
-		f.count += 2
+		f.add(origin+m.length, m.spread*coreSpreads, p-p/tailShare)
+		f.add(origin+m.length, m.spread*tailSpreads, p/tailShare)
 	}
-	if f.count == 0 {
-		return false
-	}
-	// Half of all surprises are taken to be near misses.
-	f.spans[f.count] = newSpan(origin+t.last, leastReach+max(size, 0)/nearMiss, t.surprise/2+leastSurprise)
-	f.count++
-	return true
 }

@@ -40,7 +40,7 @@ func TestTheCRuleDecidesTheSame(t *testing.T) {
 		for j, steps := range programs {
 			h := newVirtualHost(t, text)
 			h.calls, h.answers = &calls, &answers
-			h.tell.launches, h.conditions.Fed, h.conditions.MaySpin = (i+j)%2 == 0, (i+j)%5 == 4, (i+j)%7 != 6
+			h.tell.launches, h.conditions.MaySpin = (i+j)%2 == 0, (i+j)%7 != 6
 			if (i+j)%4 == 3 {
 				h.slowTimers = 70 * us
 			}
@@ -120,7 +120,7 @@ func (h *host) hostile(t *testing.T, random *rand.Rand, anything bool) {
 		h.record('b', h.now, work.Launched, 0)
 		latest := h.now
 		for range 1 + random.IntN(6) {
-			h.conditions.Fed, h.conditions.MaySpin = random.IntN(4) == 0, random.IntN(4) > 0
+			h.conditions.Fed, h.conditions.MaySpin = anything && random.IntN(4) == 0, random.IntN(4) > 0
 			w.Wake(h.now, false)
 			step := w.Pending(h.now, h.conditions)
 			if step.Arm {

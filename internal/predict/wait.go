@@ -115,10 +115,10 @@ func (w *Wait) Armed(ok bool) { w.report.Armed, w.means.Bell = ok, ok }
 func (w *Wait) Pending(now int64, c Conditions) Step {
 	now = max(now, w.lookedAt, w.began)
 	if w.pended && w.due <= w.lookedAt {
-		w.cpu += min(now-w.lookedAt, leastNap) / int64(w.streams) // any more was spent on something else
+		w.cpu += min(now-w.lookedAt, spinFor) / int64(w.streams) // any more was spent on something else
 	}
 	if c.Turnover > 0 && w.pended {
-		w.cpu += min(now-w.lookedAt, 3*c.Turnover) * c.Lateness.cost(deepSleep) / c.Turnover / int64(w.streams)
+		w.cpu += min(now-w.lookedAt, 3*c.Turnover) * c.Lateness.cost(deep) / c.Turnover / int64(w.streams)
 	}
 	if w.lookedAt = now; w.queried {
 		w.seenAt, w.pended = now, true

@@ -27,7 +27,6 @@ enum {
     RULE_MODES = 16,
     RULE_ORIGINS = 2,
     RULE_SPANS = 2 * RULE_MODES + 1,
-    RULE_SLEEP_CLASSES = 6,
 };
 
 struct rule_mode {
@@ -36,13 +35,13 @@ struct rule_mode {
 };
 
 struct rule_track {
-    int64_t score, surprise, last, change;
+    int64_t score, surprise, last;
     int count;
     struct rule_mode modes[RULE_MODES];
 };
 
 struct rule_lesson {
-    int64_t origins[RULE_ORIGINS], pending, done, end;
+    int64_t origins[RULE_ORIGINS], pending, done;
 };
 
 // What is known of one kind of wait. All zeros is a point that knows nothing.
@@ -59,7 +58,7 @@ struct rule_waiter {
     int64_t late_ns, cpu_ppm;
     int64_t owed, thrift, haste, returned;
     int64_t waits, misses, reached, thrifty, spent, allowed;
-    int64_t overshoot[RULE_SLEEP_CLASSES], cost[3], cold, sleeps;
+    int64_t overshoot[2], cpu[2], queued, sleeps;
 };
 
 struct rule_span {
@@ -68,17 +67,16 @@ struct rule_span {
 
 // One wait. It needs no initialising, and holds no pointer.
 struct rule_wait {
-    int64_t origins[RULE_ORIGINS];
-    int64_t returned, seen, due, scale, size, surprise, price, host_work, cpu, looks;
-    bool cold, cautious, alone;
-    int count, likely;
+    int64_t spin_until, seen, cpu, sleep, tolerated;
+    int64_t origins[RULE_ORIGINS], returned, scale, size, surprise, price, host_work;
+    bool cold, trusting;
+    int count;
     struct rule_span spans[RULE_SPANS];
 };
 
 // Flags of rule_pending.
 enum {
     RULE_NO_SPIN = 1, // there is no core to spare: never returns 0
-    RULE_FED = 2,     // more work is queued behind, so a late look costs the GPU nothing
 };
 
 enum rule_cause {
@@ -116,7 +114,7 @@ void rule_begin(struct rule_wait *wait, const struct rule_waiter *waiter, struct
 
 // Takes a look that found the work pending, and returns how long to sleep before
 // the next: at most 80 ms, and 0 to look again at once. Sleep with 1 ns of timer
-// slack. Looking sooner is allowed.
+// slack. Looking sooner is allowed. In a spin, most calls take a few instructions.
 int64_t rule_pending(struct rule_wait *wait, struct rule_waiter *waiter, int64_t now, unsigned flags);
 
 // Reports whether rule_slept would like the CPU time of the next sleep. It says
