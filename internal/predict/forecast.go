@@ -52,7 +52,8 @@ func (f *forecast) outlook(now, age int64) outlook {
 func (o *outlook) late(after int64) (p, late int64) {
 	then := o.now + after
 	add := func(s *span) {
-		if from, to := max(s.from, o.now), min(s.to, then); from < to {
+		if s.from < then && s.to > o.now {
+			from, to := max(s.from, o.now), min(s.to, then)
 			q := s.density * (to - from) >> 32
 			p, late = p+q, late+q*(then-(from+to)/2)
 		}

@@ -72,6 +72,9 @@ func (l *Lateness) Observe(sleep, late int64) {
 	queued -= queued * min(sleep+late, queueMemory) / queueMemory
 	l.queued.Store(queued + min(max(late-queuedFrom*usual, 0), mostQueued))
 	l.overshoot[kind].Store(towards(usual, late))
+	if late > max(queuedFrom*usual, mostMedian) { // a core that others keep busy does not go cold
+		l.overshoot[deep].Store(towards(l.late(deep), l.late(nap)))
+	}
 	l.last.Store(int32(kind))
 }
 
@@ -105,7 +108,7 @@ func (l *Lateness) late(kind int) int64 {
 // higher the price, the rarer the overshoot that is allowed for.
 func (l *Lateness) margin(kind int, price int64) int64 {
 	usual := l.late(kind)
-	return min(usual+usual*min(price, 2*plainPrice)/plainPrice, mostMedian)
+	return min(usual+usual*min(price/2, 2*plainPrice)/plainPrice, mostMedian)
 }
 
 var unmeasured Lateness
@@ -116,6 +119,14 @@ func (l *Lateness) cost(kind int) int64 { return reading(&cmp.Or(l, &unmeasured)
 // spent is cost, and what a deep sleep adds beyond its own system call: the look
 // after it runs on cold caches as well.
 func (l *Lateness) spent(kind int) int64 { return l.cost(kind) + max(l.cost(kind)-l.cost(nap), 0) }
+
+// ifCold returns as much of a loss as applies here. A core that wakes from a deep
+// sleep as promptly as from a nap has not gone cold.
+func (l *Lateness) ifCold(loss int64) int64 {
+	l = cmp.Or(l, &unmeasured)
+	full := (deepInNaps - 1) * l.late(nap)
+	return loss * min(max(l.late(deep)-l.late(nap), 0), full) / full
+}
 
 // leastNap is the shortest sleep that is taken for its own sake.
 func (l *Lateness) leastNap() int64 { return 2 * l.cost(nap) }

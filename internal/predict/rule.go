@@ -38,6 +38,8 @@ const (
 	// cost, and by one part in coldShare until the caches are warm again.
 	coldShare = 8
 	warmAfter = 1 * ms
+
+	rivals = 3 // threads that may be owed as much time as this one has used
 )
 
 // auto returns the next step of a wait under auto.
@@ -86,21 +88,26 @@ func (w *Wait) sleep(o *outlook, c Conditions, most, price int64, first bool) in
 	full := min(most, shallow) + margin
 	reach := o.reach(full, cost*priceUnit/price)
 	if reach == full && most >= deepFrom {
-		// The scheduler makes a thread pay for its CPU time at its next wake-up. So
-		// where that costs anything, the first comes at once, while the GPU is busy.
-		if first && host.queueing(w.size)*price/priceUnit > cost {
-			return host.leastNap()
-		}
 		if sleep := w.deepSleep(o, host, most, price); sleep > 0 {
+			if first && host.queueing(w.size)*price/priceUnit > cost {
+				// A thread that has used its share of a core waits for the others' turns at
+				// its next wake-up. That costs least while the GPU is still busy. So the
+				// first sleep is only long enough for the others to catch up.
+				return min(sleep, max(rivals*(o.now-w.returned), host.leastNap()))
+			}
 			return sleep
 		}
 	}
 	if least := host.leastNap(); !c.MaySpin || c.Fed && most > least {
 		return max(reach-margin, min(least, most))
 	}
+	if reach-margin >= host.leastNap() {
+		return reach - margin
+	}
+	// So short a nap has to cost less than spinning for as long.
 	sleep := max(reach-margin, cost)
 	if _, late := o.late(sleep + margin); sleep <= most && cost+late/o.left*price/priceUnit < sleep+host.late(nap) {
-		return sleep // it costs less than spinning for as long
+		return sleep
 	}
 	if first && reach > worthANap {
 		host.forgive()
@@ -116,13 +123,13 @@ func (w *Wait) deepSleep(o *outlook, host *Lateness, most, price int64) int64 {
 		return 0
 	}
 	if !w.cold { // the first makes the next work slower, and further ones add nothing to that
-		left := max(o.ahead, sleep)
-		if o.ahead < 0 {
-			left = max(o.now-w.start, sleep)
+		// Where most waits are shorter than this one, their naps would turn cold too.
+		left := min(max(w.forecast.scale, o.now-w.start), mostScale)
+		if o.ahead >= 0 {
+			left = min(left, max(o.ahead, sleep))
 		}
-		left = min(left, mostScale)
 		saved := left/shallow*host.cost(nap) - left*cost/sleep
-		if slower := cost/2 + w.hostWork/coldShare; saved <= slower*price/priceUnit {
+		if slower := host.ifCold(cost/2 + w.hostWork/coldShare); saved <= slower*price/priceUnit {
 			return 0
 		}
 	}

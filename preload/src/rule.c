@@ -20,6 +20,7 @@
 #define BACKSTOP (80 * MS)
 #define COLD_SHARE 8
 #define WARM_AFTER MS
+#define RIVALS 3
 
 // track.go and estimate.go
 #define HISTORY 64
@@ -214,7 +215,12 @@ static int64_t queueing(const struct rule_waiter *h, int64_t of) { return h->que
 
 static int64_t margin_of(const struct rule_waiter *h, int kind, int64_t price) {
     int64_t usual = late_of(h, kind);
-    return min(usual + usual * min(price, 2 * PLAIN_PRICE) / PLAIN_PRICE, MOST_MEDIAN);
+    return min(usual + usual * min(price / 2, 2 * PLAIN_PRICE) / PLAIN_PRICE, MOST_MEDIAN);
+}
+
+static int64_t if_cold(const struct rule_waiter *h, int64_t loss) {
+    int64_t full = (DEEP_IN_NAPS - 1) * late_of(h, NAP);
+    return loss * clamp(late_of(h, DEEP) - late_of(h, NAP), 0, full) / full;
 }
 
 static int64_t crowded(const struct rule_waiter *h, int64_t price) {
@@ -237,6 +243,7 @@ void rule_slept(struct rule_waiter *h, int64_t asked, int64_t took, int64_t cpu)
     int64_t usual = late_of(h, kind);
     h->queued += clamp(took - asked - QUEUED_FROM * usual, 0, MOST_QUEUED) - queueing(h, took);
     h->overshoot[kind] = towards(usual, took - asked);
+    if (took - asked > max(QUEUED_FROM * usual, MOST_MEDIAN)) h->overshoot[DEEP] = towards(late_of(h, DEEP), late_of(h, NAP));
     if (cpu >= 0) h->cpu[kind] = towards(reading(h->cpu, kind), cpu);
 }
 
@@ -264,10 +271,9 @@ static struct outlook outlook_at(const struct rule_wait *w, int64_t now, int64_t
     return o;
 }
 
-static void add_late(struct lateness *l, const struct rule_span *s, int64_t now, int64_t then) {
-    int64_t from = max(s->from, now), to = min(s->to, then);
-    if (from >= to) return;
-    int64_t q = s->density * (to - from) >> 32;
+static inline void add_late(struct lateness *l, const struct rule_span *s, int64_t now, int64_t then) {
+    if (s->from >= then || s->to <= now) return;
+    int64_t from = max(s->from, now), to = min(s->to, then), q = s->density * (to - from) >> 32;
     l->probability += q;
     l->sum += q * (then - (from + to) / 2);
 }
@@ -275,7 +281,8 @@ static void add_late(struct lateness *l, const struct rule_span *s, int64_t now,
 static struct lateness late_after(const struct outlook *o, int64_t after) {
     struct lateness l = {0, 0};
     add_late(&l, &o->any, o->now, o->now + after);
-    for (int i = 0; i < o->wait->count; i++) add_late(&l, &o->wait->spans[i], o->now, o->now + after);
+    const struct rule_span *s = o->wait->spans, *end = s + o->wait->count;
+    for (; s < end; s++) add_late(&l, s, o->now, o->now + after);
     return l;
 }
 
@@ -297,9 +304,10 @@ static int64_t deep_sleep(struct rule_wait *w, const struct outlook *o, const st
     int64_t sleep = reach_of(o, most + margin, cost * PRICE_UNIT / price) - margin;
     if (sleep < DEEP_FROM) return 0;
     if (!w->cold) {
-        int64_t left = clamp(o->ahead < 0 ? o->now - w->origins[0] : o->ahead, sleep, MOST_SCALE);
+        int64_t left = min(max(w->scale, o->now - w->origins[0]), MOST_SCALE);
+        if (o->ahead >= 0) left = min(left, max(o->ahead, sleep));
         int64_t saved = left / SHALLOW * cost_of(host, NAP) - left * cost / sleep;
-        if (saved <= (cost / 2 + w->host_work / COLD_SHARE) * price / PRICE_UNIT) return 0;
+        if (saved <= if_cold(host, cost / 2 + w->host_work / COLD_SHARE) * price / PRICE_UNIT) return 0;
     }
     w->cold = true;
     return sleep;
@@ -310,11 +318,13 @@ static int64_t next_sleep(struct rule_wait *w, const struct outlook *o, struct r
     int64_t cost = cost_of(host, NAP), margin = margin_of(host, NAP, price);
     int64_t full = min(most, SHALLOW) + margin, reach = reach_of(o, full, cost * PRICE_UNIT / price);
     if (reach == full && most >= DEEP_FROM) {
-        if (first && queueing(host, w->size) * price / PRICE_UNIT > cost) return least_nap(host);
         int64_t sleep = deep_sleep(w, o, host, most, price);
+        if (sleep > 0 && first && queueing(host, w->size) * price / PRICE_UNIT > cost)
+            return min(sleep, max(RIVALS * (o->now - w->returned), least_nap(host)));
         if (sleep > 0) return sleep;
     }
     if (flags & RULE_NO_SPIN) return max(reach - margin, min(least_nap(host), most));
+    if (reach - margin >= least_nap(host)) return reach - margin;
     int64_t sleep = max(reach - margin, cost);
     if (sleep <= most && cost + late_after(o, sleep + margin).sum / o->left * price / PRICE_UNIT < sleep + late_of(host, NAP))
         return sleep;
