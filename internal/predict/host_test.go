@@ -29,6 +29,8 @@ type host struct {
 	tell       telling
 	naps       bool          // it is the rival, a query and a 50 µs sleep
 	slowTimers time.Duration // added to each sleep
+	jitter     time.Duration // the mean of a random time that is added too
+	crowd      crowd
 	random     *rand.Rand
 	unmet      []predict.Unmet
 
@@ -84,6 +86,7 @@ func (h *host) run(steps []workload.Step) (o outcome) {
 			slower += 12 * us
 		}
 		h.now, h.cold = h.now+int64(before+slower), h.cold-int64(before)
+		h.crowd.use(before)
 		lost, cpu = lost+slower, cpu+slower
 		if s.Length > 0 {
 			r, late, spent := h.wait(s)
@@ -131,6 +134,7 @@ func (h *host) wait(s workload.Step) (r plan.Report, late, cpu time.Duration) {
 		if sleep > 0 {
 			cpu += h.sleep(sleep)
 		}
+		h.crowd.use(queryCost)
 		h.now, cpu = h.now+int64(queryCost), cpu+queryCost
 	}
 	r = h.done(&w, e)
@@ -142,14 +146,16 @@ func (h *host) wait(s workload.Step) (r plan.Report, late, cpu time.Duration) {
 
 func (h *host) sleep(ns int64) (cpu time.Duration) {
 	late, cpu := 3500+1200*h.random.ExpFloat64(), napCost
-	if ns > int64(deepAbove) {
+	if ns > int64(deepAbove) && h.crowd.busy == 0 {
 		late, cpu = float64(18000+min(ns, int64(5*ms))/110)*math.Exp(0.4*h.random.NormFloat64()), deepCost
 		h.cold = int64(ms)
 	}
+	late += float64(h.jitter) * h.random.ExpFloat64()
 	if h.random.IntN(300) == 0 {
 		late += 10000 * h.random.ExpFloat64()
 	}
-	overshoot := int64(late) + int64(h.slowTimers)
+	overshoot := int64(late) + int64(h.slowTimers+h.crowd.wake(time.Duration(ns)))
+	h.crowd.use(cpu)
 	h.now += ns + overshoot
 	h.observe(ns, overshoot, int64(cpu))
 	return cpu
@@ -176,11 +182,11 @@ func (h *host) done(w *predict.Wait, e *predict.Estimate) plan.Report {
 	return r
 }
 
-func (h *host) flags() (flags int64) {
-	if !h.conditions.MaySpin {
-		flags |= 1
+func (h *host) flags() int64 {
+	if h.conditions.MaySpin {
+		return 0
 	}
-	return flags
+	return 1 // RULE_NO_SPIN
 }
 
 func (h *host) record(call rune, a, b, c int64, answer ...any) {

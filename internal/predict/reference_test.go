@@ -232,7 +232,9 @@ func TestNoWaitEndsBeforeItsWork(t *testing.T) {
 		for _, text := range everyPlan {
 			for _, sleep := range [][2]time.Duration{{0, 0}, {500 * us, 0}, {3 * ms, 2 * ms}} {
 				for _, mute := range []bool{false, true} {
-					bothWays(t, reference{text, work, sleep[0], sleep[1], mute}, func(t *testing.T, r plan.Report, took time.Duration) {
+					c := reference{text, work, sleep[0], sleep[1], mute}
+					t.Run(fmt.Sprintf("%+v", c), func(t *testing.T) {
+						r, took := c.onDevice(t)
 						require.GreaterOrEqual(t, took, work)
 						require.Equal(t, took, r.Waited)
 						require.LessOrEqual(t, r.Slept, r.Waited)

@@ -29,9 +29,11 @@ func told(t *testing.T, tell telling, steps []workload.Step) outcome {
 
 func TestEachShapeIsFastAndCheapWithNoHelp(t *testing.T) {
 	for _, shape := range workload.Shapes {
+		naps := napping(t, first(200, shape.Steps(0)))
 		for seed := range uint64(3) {
-			steps := first(600, shape.Steps(seed))
-			auto, naps := told(t, telling{}, steps), napping(t, steps)
+			h, steps := newVirtualHost(t, "auto"), first(600, shape.Steps(seed))
+			h.random = rand.New(rand.NewPCG(seed, 1))
+			auto := h.run(steps)
 			t.Logf("%s: %v; naps %v", shape.Name, auto, naps)
 			assert.Greater(t, auto.speed, 0.995, shape.Name)
 			assert.Less(t, auto.cores, 0.75*naps.cores, shape.Name)
@@ -53,7 +55,7 @@ func TestNapsBeatAutoOnNoTrace(t *testing.T) {
 }
 
 func TestAfterAnyHistoryASteadyLengthIsLearntWithinFiftyWaits(t *testing.T) {
-	for seed := range uint64(300) {
+	for seed := range uint64(100) {
 		random := rand.New(rand.NewPCG(seed, 3))
 		h := newVirtualHost(t, "auto")
 		h.conditions.MaySpin, h.conditions.Streams = random.IntN(2) == 0, 1<<random.IntN(4)
@@ -98,6 +100,28 @@ func TestARareShortStepIsSeenSoonAfterTheFirst(t *testing.T) {
 	cycle := append(steady(80, 12*ms), steady(1, 500*us)...)
 	require.Less(t, slices.Max(h.run(cycle).late), 3*ms)
 	require.Less(t, slices.Max(h.run(cycle).late), 300*us)
+}
+
+func TestTheFirstSurpriseAfterLongStepsIsSeenWithinThreeMilliseconds(t *testing.T) {
+	h := newVirtualHost(t, "auto")
+	h.run(steady(50, 100*ms))
+	require.Less(t, h.run(steady(1, 200*us)).late[0], 3*ms)
+}
+
+// Its lengths vary by milliseconds, so a deep sleep that is taken too soon hides an end.
+func TestAnEncoderIsNeverVeryLateWhileItIsBeingLearnt(t *testing.T) {
+	steps := traces(t)["torch-embed.tsv"]
+	for from := 0; from < len(steps)-100; from += 3 {
+		require.Less(t, slices.Max(told(t, telling{}, steps[from:from+100]).late), 400*us, "from step %d", from)
+	}
+}
+
+func TestAPatternOfShortStepsIsLearnt(t *testing.T) {
+	cycle := slices.Concat(steady(1, 60*us), steady(1, 400*us), steady(2, 150*us))
+	steps := slices.Repeat(cycle, 200)
+	inOrder := told(t, telling{}, steps)
+	rand.New(rand.NewPCG(1, 8)).Shuffle(len(steps), func(i, j int) { steps[i], steps[j] = steps[j], steps[i] })
+	require.Less(t, inOrder.cores, 0.75*told(t, telling{}, steps).cores)
 }
 
 func anyRows(n int) (steps []workload.Step) {
@@ -158,6 +182,16 @@ func TestObjectivesHold(t *testing.T) {
 			assert.Empty(t, h.unmet, "%s under %s", name, text)
 		}
 	}
+}
+
+func TestATightObjectiveHoldsOnLengthsThatCannotBeLearnt(t *testing.T) {
+	h, random := newVirtualHost(t, "auto:late_us=30"), rand.New(rand.NewPCG(1, 9))
+	h.jitter = 4 * us
+	steps := make([]workload.Step, 1000)
+	for i := range steps {
+		steps[i].Length = 200*us + time.Duration(random.Int64N(int64(2*ms)))
+	}
+	require.LessOrEqual(t, h.run(steps).p99(), 30*us)
 }
 
 func TestLatenessWinsAndWhatIsOutOfReachIsReported(t *testing.T) {

@@ -4,12 +4,14 @@ import (
 	"bytes"
 	"cmp"
 	"fmt"
+	"maps"
 	"math"
 	"math/rand/v2"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -22,9 +24,27 @@ import (
 
 func TestTheCRuleDecidesTheSame(t *testing.T) {
 	twin := build(t, "twin.c")
+	for name, record := range map[string]func(*testing.T, func(text string) *host){
+		"programs": recordPrograms, "hostile calls": recordHostileCalls, "stopped for days": recordStops,
+	} {
+		t.Run(name, func(t *testing.T) {
+			var calls, answers bytes.Buffer
+			record(t, func(text string) *host {
+				h := newVirtualHost(t, text)
+				h.calls, h.answers = &calls, &answers
+				h.record('i', int64(h.band.Late), int64(math.Round(h.band.CPU*1e6)), 0)
+				return h
+			})
+			requireSame(t, twin, &calls, &answers)
+		})
+	}
+}
+
+func recordPrograms(t *testing.T, newHost func(text string) *host) {
 	var programs [][]workload.Step
-	for _, steps := range traces(t) {
-		programs = append(programs, steps)
+	all := traces(t)
+	for _, name := range slices.Sorted(maps.Keys(all)) {
+		programs = append(programs, all[name])
 	}
 	for _, s := range workload.Shapes {
 		programs = append(programs, first(150, s.Steps(1)))
@@ -36,27 +56,37 @@ func TestTheCRuleDecidesTheSame(t *testing.T) {
 	programs = append(programs, steady(1100, 300*us), bursts(110, 10, 3*ms), append(steady(1, 200*ms), steady(60, 100*us)...))
 
 	for i, text := range []string{"auto", "auto:cpu=0.01", "auto:late_us=2000", "auto:late_us=150,cpu=0.002", "auto:late_us=60"} {
-		var calls, answers bytes.Buffer
 		for j, steps := range programs {
-			h := newVirtualHost(t, text)
-			h.calls, h.answers = &calls, &answers
+			h := newHost(text)
 			h.tell.launches, h.conditions.MaySpin = (i+j)%2 == 0, (i+j)%7 != 6
 			if (i+j)%4 == 3 {
 				h.slowTimers = 70 * us
 			}
-			h.record('i', int64(h.band.Late), int64(math.Round(h.band.CPU*1e6)), 0)
+			if (i+j)%5 == 4 {
+				h.crowd = crowd{busy: 1 + j%3, repaid: j%2 == 0}
+			}
 			if (i+j)%9 == 8 {
 				h.dearNaps()
 			}
 			if h.band.Late > 0 || h.slowTimers > 0 { // these look far more often
-				steps = lasting(30*ms, steps)
-			} else if i > 0 {
-				steps = lasting(400*ms, steps)
+				h.run(lasting(20*ms, steps))
+			} else {
+				h.run(lasting(400*ms, steps))
 			}
-			h.run(steps)
 		}
-		requireSame(t, twin, &calls, &answers)
 	}
+}
+
+func recordHostileCalls(t *testing.T, newHost func(text string) *host) {
+	for seed := range uint64(100) {
+		newHost(hostilePlans[seed%5]).hostile(t, rand.New(rand.NewPCG(seed, 7)), false)
+	}
+}
+
+func recordStops(_ *testing.T, newHost func(text string) *host) {
+	h := newHost("auto")
+	h.slowTimers = 72 * time.Hour
+	h.run(steady(10, time.Hour))
 }
 
 // lasting returns the first steps, up to so much work.
@@ -103,7 +133,6 @@ func requireSame(t *testing.T, twin string, calls, answers *bytes.Buffer) {
 func (h *host) hostile(t *testing.T, random *rand.Rand, anything bool) {
 	span := func() int64 { return random.Int64N(1 << random.IntN([]int{12, 24, 24, 45}[random.IntN(4)])) }
 	h.now += 1 << 50
-	h.record('i', int64(h.band.Late), int64(math.Round(h.band.CPU*1e6)), 0)
 	for range 100 {
 		h.now += span() - span()/8
 		work, means := predict.Work{Start: h.now, Returned: h.returned, Rested: h.returned}, predict.Means{}
@@ -151,25 +180,6 @@ func TestHostileCallsGetSaneSleeps(t *testing.T) {
 	for seed := range uint64(200) {
 		newVirtualHost(t, hostilePlans[seed%5]).hostile(t, rand.New(rand.NewPCG(seed, 6)), true)
 	}
-}
-
-func TestTheCRuleDecidesTheSameOnHostileCalls(t *testing.T) {
-	var calls, answers bytes.Buffer
-	for seed := range uint64(100) {
-		h := newVirtualHost(t, hostilePlans[seed%5])
-		h.calls, h.answers = &calls, &answers
-		h.hostile(t, rand.New(rand.NewPCG(seed, 7)), false)
-	}
-	requireSame(t, build(t, "twin.c"), &calls, &answers)
-}
-
-func TestTheCRuleDecidesTheSameWhenStoppedForDays(t *testing.T) {
-	var calls, answers bytes.Buffer
-	h := newVirtualHost(t, "auto")
-	h.calls, h.answers, h.slowTimers = &calls, &answers, 72*time.Hour
-	h.record('i', 0, 0, 0)
-	h.run(steady(10, time.Hour))
-	requireSame(t, build(t, "twin.c"), &calls, &answers)
 }
 
 func TestAPointThatInheritsStartsWellAndLearnsItsOwnWork(t *testing.T) {

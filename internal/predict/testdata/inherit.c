@@ -25,6 +25,7 @@ int main(void) {
     static struct rule_point points[2];
     rule_waiter_init(&waiter, 0, 0);
     for (int i = 0; i < 200; i++) {
+        points[i % 2] = (struct rule_point){0};
         rule_point_inherit(&points[i % 2], &points[(i + 1) % 2]);
         wait_for(&points[i % 2], 2000000 + i * 3000);
     }
