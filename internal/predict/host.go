@@ -108,7 +108,7 @@ func (l *Lateness) late(kind int) int64 {
 // higher the price, the rarer the overshoot that is allowed for.
 func (l *Lateness) margin(kind int, price int64) int64 {
 	usual := l.late(kind)
-	return min(usual+usual*min(price/2, 2*plainPrice)/plainPrice, mostMedian)
+	return min(usual+usual*min(price/2, 3*plainPrice)/plainPrice, mostMedian)
 }
 
 var unmeasured Lateness

@@ -19,7 +19,7 @@ const (
 
 	// A forecast is trusted if it has few surprises, and none of the last so many
 	// waits ended in a sleep that relied on one. So at most one in that many is late like that.
-	mostSurprise  = certain / 16
+	mostSurprise  = certain / 64
 	cautiousWaits = 256
 
 	// The price halves for each thriftSpan's worth of CPU that was overspent.

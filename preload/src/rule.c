@@ -59,7 +59,7 @@
 #define PRICE_UNIT 4096
 #define PLAIN_PRICE (10 * PRICE_UNIT)
 #define USUAL_LATE (50 * US)
-#define MOST_SURPRISE (CERTAIN / 16)
+#define MOST_SURPRISE (CERTAIN / 64)
 #define CAUTIOUS_WAITS 256
 #define THRIFT_SPAN (16 * MS)
 #define THRIFT_UNIT 256
@@ -215,7 +215,7 @@ static int64_t queueing(const struct rule_waiter *h, int64_t of) { return h->que
 
 static int64_t margin_of(const struct rule_waiter *h, int kind, int64_t price) {
     int64_t usual = late_of(h, kind);
-    return min(usual + usual * min(price / 2, 2 * PLAIN_PRICE) / PLAIN_PRICE, MOST_MEDIAN);
+    return min(usual + usual * min(price / 2, 3 * PLAIN_PRICE) / PLAIN_PRICE, MOST_MEDIAN);
 }
 
 static int64_t if_cold(const struct rule_waiter *h, int64_t loss) {
