@@ -33,9 +33,6 @@ func TestAClientThatDoesNotReadUsesUpOnlyItsOwnLimit(t *testing.T) {
 		s.Write(deaf, tooMuch)
 		s.Read(deaf, make([]byte, 1))
 		last := s.Write(deaf, tooMuch)
-		for range 1 << 16 {
-			s.Write(deaf, tooMuch)
-		}
 		_, err := s.Write(deaf, tooMuch).Result()
 		s.wantCode(gpuring.ErrLimit, err)
 		require.ErrorContains(t, err, "MaxPerDescriptor")
@@ -48,6 +45,19 @@ func TestAClientThatDoesNotReadUsesUpOnlyItsOwnLimit(t *testing.T) {
 		require.NoError(t, s.CloseDescriptor(deaf).Wait(s.ctx()))
 		require.Zero(t, s.Stats().PendingIO)
 	})
+}
+
+func TestADescriptorIsBoundedByDefault(t *testing.T) {
+	s := newSubject(t, reactor.Options{Backend: "epoll"})
+	deaf, _ := socketPair(t)
+	other, _ := socketPair(t)
+	for range 4096 {
+		s.Write(deaf, tooMuch)
+	}
+	requireEnded(t, s.Write(deaf, tooMuch).Op(), gpuring.ErrLimit)
+	require.Equal(t, 4096, s.Stats().PendingIO)
+	requireIO(t, s.Write(other, []byte("x")), 1, nil)
+	s.close()
 }
 
 func TestNothingIsWrittenBehindAHole(t *testing.T) {

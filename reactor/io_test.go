@@ -194,7 +194,7 @@ func TestCancelLosesNoConnection(t *testing.T) {
 }
 
 func TestMaxIO(t *testing.T) {
-	onSourceBackends(t, func(t *testing.T, r *reactor.Reactor) {
+	overThreads(t, reactor.Options{MaxPerDescriptor: 1 << 16}, func(t *testing.T, r *subject) {
 		ours, theirs := socketPair(t)
 		var last *reactor.IO
 		for range 1 << 16 {

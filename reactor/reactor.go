@@ -46,9 +46,9 @@ type Options struct {
 	// MaxPosts is the most posts that may wait for the loop's next turn. The
 	// default is 1,048,576.
 	MaxPosts int
-	// MaxPerDescriptor is the most unfinished operations on one descriptor. A server
-	// should set it, so that a client that does not read cannot take all 65,536 of
-	// the reactor's. The default is no limit but that one.
+	// MaxPerDescriptor is the most unfinished operations on one descriptor, so that
+	// a client that does not read cannot take all 65,536 of the reactor's. The
+	// default is 4,096.
 	MaxPerDescriptor int
 	// SlowCallback is the time from which a callback counts as slow. The default
 	// is 10 ms.
@@ -69,7 +69,7 @@ func (o Options) config() (loop.Config, error) {
 		MaxPosts:     cmp.Or(o.MaxPosts, 1<<20),
 		SlowCallback: cmp.Or(o.SlowCallback, 10*time.Millisecond),
 
-		MaxPerDescriptor: o.MaxPerDescriptor,
+		MaxPerDescriptor: cmp.Or(o.MaxPerDescriptor, 1<<12),
 	}, nil
 }
 

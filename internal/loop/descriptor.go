@@ -61,7 +61,7 @@ func (h *hub) admit(o *IO) error {
 		return errDescriptorClosed
 	case h.behindHole(o):
 		return o.hole.cause
-	case most > 0 && d.count >= most:
+	case d.count >= most:
 		return errs.New(gpuring.ErrLimit, "%d operations on descriptor %d are unfinished, which is Options.MaxPerDescriptor", most, o.fd)
 	case h.ios >= MaxIO:
 		return errMaxIO

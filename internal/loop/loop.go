@@ -40,7 +40,7 @@ type Config struct {
 	MaxPosts     int
 	SlowCallback time.Duration
 
-	MaxPerDescriptor int // 0 for no limit
+	MaxPerDescriptor int
 }
 
 // Part is something that the loop looks after on a schedule.
