@@ -60,7 +60,7 @@ func ExampleReactor_Select() {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
 
-	next := r.Select(r.Done(ctx), requests.Reach(1), r.After(time.Hour))
+	next := r.Select(r.Done(ctx), requests.Reach(1), r.Timeout(time.Hour))
 	handled := make(chan struct{})
 	err = next.OnDone(func(err error) {
 		fmt.Println([]string{"cancelled", "a request", "timed out"}[next.Index()], err)

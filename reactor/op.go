@@ -63,7 +63,8 @@ func WaitAny(ctx context.Context, ops ...Op) (int, error) {
 
 // Select returns the Op that ends with the first of ops to end, and has its result.
 // Of several that are seen ended together, the earliest argument wins. [Op.Index]
-// tells which it was. The others go on, and may be awaited again.
+// tells which it was. The others go on, and may be awaited again. To bound the wait,
+// add [Reactor.Timeout] as the last case.
 //
 // It follows ops only while it is awaited, so one that is dropped costs nothing.
 // It fails with gpuring.ErrInvalid for no ops, a zero Op or one of another reactor.

@@ -3,6 +3,7 @@ package reactor_test
 import (
 	"context"
 	"errors"
+	"math"
 	"sync"
 	"testing"
 	"time"
@@ -68,6 +69,30 @@ func TestSelectEndsWithWhicheverCaseIsFirst(t *testing.T) {
 			s.wantCode(want, s.next(next.Chan()))
 			require.Equal(t, winner, next.Index(), "it stays as it ended")
 		}
+	})
+}
+
+func TestATimeoutCaseFailsTheSelect(t *testing.T) {
+	overLoops(t, reactor.Options{}, func(t *testing.T, s *subject) {
+		w, began := s.word(), s.Now()
+		limit := s.Timeout(2 * time.Millisecond)
+		bounded := s.Select(w.Reach(1), limit)
+		for _, c := range append(s.awaitEveryWay(bounded), s.awaitEveryWay(limit)...) {
+			err := s.next(c)
+			s.wantCode(gpuring.ErrTimeout, err)
+			require.ErrorIs(t, err, context.DeadlineExceeded)
+		}
+		require.Equal(t, 1, bounded.Index())
+		due, _ := limit.Predicted()
+		require.WithinRange(t, due, began.Add(2*time.Millisecond), s.Now())
+		requireEnded(t, limit, gpuring.ErrTimeout)
+
+		for _, c := range s.awaitEveryWay(s.After(time.Millisecond)) {
+			require.NoError(t, s.next(c), "a waiter that is used again keeps nothing of the timeout")
+		}
+		w.Store(1)
+		require.NoError(t, s.next(s.Select(w.Reach(1), limit).Chan()))
+		requirePending(t, s.Timeout(math.MaxInt64))
 	})
 }
 

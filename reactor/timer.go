@@ -11,6 +11,11 @@ import (
 // early. It counts against MaxTimers only while it is awaited.
 func (r *Reactor) After(d time.Duration) Op { return Op(r.loop.After(d)) }
 
+// Timeout is After that ends with gpuring.ErrTimeout, which also matches
+// context.DeadlineExceeded. It is the case that bounds a [Reactor.Select], whose
+// result is then nil only if what it waited for has happened.
+func (r *Reactor) Timeout(d time.Duration) Op { return Op(r.loop.Timeout(d)) }
+
 // At is After for a time on the reactor's clock.
 func (r *Reactor) At(t time.Time) Op { return Op(r.loop.At(sys.At(t))) }
 

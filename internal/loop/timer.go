@@ -1,6 +1,7 @@
 package loop
 
 import (
+	"context"
 	"math"
 	"time"
 
@@ -33,6 +34,7 @@ type Timer struct {
 	loop   *Loop
 	fn     func(error)
 	waiter *Waiter // instead of fn
+	id     uint64  // of the time that waiter awaits
 }
 
 // NewTimer returns a timer that is not set.
@@ -109,16 +111,16 @@ func (l *Loop) fireTimer(now int64) bool {
 		return false
 	}
 	t := entry.Value
-	fn := t.fn
+	fn, result := t.fn, resultAt(t.id)
 	if w := t.waiter; w != nil && w.Ch != nil {
-		w.Ch <- nil
+		w.Ch <- result
 	} else if w != nil {
 		fn, _ = l.take(w)
 	}
 	l.mu.Unlock()
 	l.Waits[TimerWait].Add(1)
 	if fn != nil {
-		fn(nil)
+		fn(result)
 	}
 	return true
 }
@@ -154,16 +156,32 @@ func (l *Loop) After(d time.Duration) Op {
 	return l.At(sys.Add(now, max(d, 0)))
 }
 
-// times is the Source whose ids are times.
+// Timeout is After with gpuring.ErrTimeout for a result.
+func (l *Loop) Timeout(d time.Duration) Op {
+	o := l.After(d)
+	o.id |= timesOut
+	return o
+}
+
+// times is the Source whose ids are times, with or without the bit timesOut.
 type times Loop
+
+const timesOut = 1 << 63
+
+func resultAt(id uint64) error {
+	if id&timesOut != 0 {
+		return errs.Interrupted(context.DeadlineExceeded)
+	}
+	return nil
+}
 
 func (s *times) Loop() *Loop { return (*Loop)(s) }
 
-func (s *times) Predict(id uint64) (int64, bool) { return int64(id), true }
+func (s *times) Predict(id uint64) (int64, bool) { return int64(id &^ timesOut), true }
 
 func (s *times) Poll(id uint64) (bool, error) {
-	if s.Loop().Now() >= int64(id) {
-		return true, nil
+	if s.Loop().Now() >= int64(id&^timesOut) {
+		return true, resultAt(id)
 	}
 	if err := s.Loop().Refusal(); gpuring.CodeOf(err) == gpuring.ErrClosed {
 		return true, err
@@ -176,7 +194,8 @@ func (s *times) Subscribe(id uint64, w *Waiter) error {
 		w.timer = s.Loop().NewTimer(nil)
 		w.timer.waiter = w
 	}
-	return w.timer.Set(int64(id))
+	w.timer.id = id
+	return w.timer.Set(int64(id &^ timesOut))
 }
 
 func (s *times) Unsubscribe(_ uint64, w *Waiter) bool { return w.timer.Stop() }
