@@ -34,7 +34,6 @@ type Timer struct {
 	loop   *Loop
 	fn     func(error)
 	waiter *Waiter // instead of fn
-	id     uint64  // of the time that waiter awaits
 }
 
 // NewTimer returns a timer that is not set.
@@ -111,11 +110,12 @@ func (l *Loop) fireTimer(now int64) bool {
 		return false
 	}
 	t := entry.Value
-	fn, result := t.fn, resultAt(t.id)
+	var result error
+	fn := t.fn
 	if w := t.waiter; w != nil && w.Ch != nil {
-		w.Ch <- result
+		w.Ch <- w.err
 	} else if w != nil {
-		fn, _ = l.take(w)
+		fn, result = l.take(w)
 	}
 	l.mu.Unlock()
 	l.Waits[TimerWait].Add(1)
@@ -194,7 +194,7 @@ func (s *times) Subscribe(id uint64, w *Waiter) error {
 		w.timer = s.Loop().NewTimer(nil)
 		w.timer.waiter = w
 	}
-	w.timer.id = id
+	w.err = resultAt(id)
 	return w.timer.Set(int64(id &^ timesOut))
 }
 
