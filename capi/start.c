@@ -55,14 +55,37 @@ __attribute__((constructor(101))) static void at_load(void) {
   pthread_atfork(before_fork, in_parent, in_child);
 }
 
+// Whether the table is that of Go 1.26 and 1.27, in its layout, length and flags.
+// An entry's flags are compared first: in another layout, its name may be no pointer.
+static int signal_table_is_known(void) {
+  enum { NOTIFY = 1, KILL = 2, UNBLOCK = 128, IGNORE = 256 };
+  static const struct {
+    int signal, flags;
+    const char *name;
+  } known[] = {
+      {SIGHUP, NOTIFY | KILL, "SIGHUP"},
+      {SIGPIPE, NOTIFY, "SIGPIPE"},
+      {SIGURG, NOTIFY | IGNORE, "SIGURG"},
+      {SIGPROF, NOTIFY | UNBLOCK, "SIGPROF"},
+      {64, NOTIFY, "signal 64"},
+  };
+  if (!runtime_signals) return 0;
+  for (size_t i = 0; i < sizeof known / sizeof *known; i++) {
+    _GoString_ name = runtime_signals[known[i].signal].name;
+    ptrdiff_t length = strlen(known[i].name);
+    if (runtime_signals[known[i].signal].flags != known[i].flags || name.n < length || name.n > 100 ||
+        memcmp(name.p, known[i].name, length)) {
+      return 0;
+    }
+  }
+  return 1;
+}
+
 // Left alone, the runtime handles SIGPIPE and SIGURG, changes the flags of the host's
 // handlers, and unblocks SIGPROF, SIGCHLD and SIGRTMIN on its own threads, where a
 // handler without SA_ONSTACK would overrun a goroutine's stack. It does none of that
 // for a signal with no flags in its table. Faults stay, and so do the C library's own.
 static void leave_signals_to_host(void) {
-  if (!runtime_signals) return;
-  _GoString_ name = runtime_signals[SIGHUP].name;
-  if (name.n < 6 || name.n > 100 || memcmp(name.p, "SIGHUP", 6)) return; // another layout
   for (int s = 1; s <= SIGRTMAX; s++) {
     int fault = s == SIGSEGV || s == SIGBUS || s == SIGFPE, reserved = s > SIGSYS && s < SIGRTMIN;
     if (!fault && !reserved) runtime_signals[s].flags = 0;
@@ -111,7 +134,7 @@ static int try_descriptors(void) {
 static void *run_runtime(void *arguments) {
   if (has_loader_cpus) sched_setaffinity(0, sizeof loader_cpus, &loader_cpus);
   leave_signals_to_host();
-  for (int i = 0; gr_runtime_constructors && gr_runtime_constructors[i]; i++) gr_runtime_constructors[i](1, arguments);
+  for (int i = 0; gr_runtime_constructors[i]; i++) gr_runtime_constructors[i](1, arguments);
   grStart();
   return NULL;
 }
@@ -140,6 +163,11 @@ static int start(void) {
 
 int gr_start_runtime(void) {
   pthread_mutex_lock(&starting);
+  if (!started && !signal_table_is_known()) {
+    pthread_mutex_unlock(&starting);
+    return FAIL(GPURING_ERR_UNSUPPORTED, "this build cannot keep Go's runtime away from the program's signals, and so "
+                                         "does not start: build it with make and Go 1.26 or 1.27");
+  }
   int why = started ? 0 : start();
   started = !why;
   pthread_mutex_unlock(&starting);
