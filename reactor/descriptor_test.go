@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"runtime"
 	"sync"
 	"testing"
 	"time"
@@ -135,6 +136,80 @@ func TestCloseDescriptorEndsItsOperationsAndThenCloses(t *testing.T) {
 	})
 }
 
+// nextClientAt gives a free number to a new connection, and returns its peer.
+func nextClientAt(t *testing.T, number int) (theirs int) {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	require.NoError(t, err)
+	if fds[1] == number {
+		fds[0], fds[1] = fds[1], fds[0]
+	}
+	if fds[0] != number {
+		require.NoError(t, unix.Dup3(fds[0], number, unix.O_CLOEXEC))
+		require.NoError(t, unix.Close(fds[0]))
+	}
+	return keepFD(t, fds[1], nil)
+}
+
+func TestALateAnswerDoesNotReachTheNextClientOfThatNumber(t *testing.T) {
+	for name, closeIt := range map[string]func(*subject, *reactor.Descriptor, int) error{
+		"Close":           func(s *subject, d *reactor.Descriptor, _ int) error { return d.Close().Wait(s.ctx()) },
+		"CloseDescriptor": func(s *subject, _ *reactor.Descriptor, fd int) error { return s.CloseDescriptor(fd).Wait(s.ctx()) },
+		"close(2)":        func(_ *subject, _ *reactor.Descriptor, fd int) error { return unix.Close(fd) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			overThreads(t, reactor.Options{}, func(t *testing.T, s *subject) {
+				number, _ := connection(t)
+				first := s.Own(number)
+				requireIO(t, first.Write([]byte("first")), 5, nil)
+				require.NoError(t, closeIt(s, first, number))
+
+				theirs := nextClientAt(t, number)
+				second := s.Own(number)
+				for _, o := range []*reactor.IO{first.Write([]byte("late")), first.Read(make([]byte, 1)), first.Readable(), first.Writable(), first.Accept()} {
+					requireEnded(t, o.Op(), gpuring.ErrClosed)
+				}
+				done, _ := first.Close().Poll()
+				require.True(t, done)
+				requireIO(t, second.Write([]byte("second")), 6, nil)
+				pending := second.Read(make([]byte, 1))
+				require.NoError(t, second.Close().Wait(s.ctx()))
+				requireEnded(t, pending.Op(), gpuring.ErrClosed)
+				require.Equal(t, "second", string(readToEnd(t, s.Reactor, theirs)))
+			})
+		})
+	}
+}
+
+func TestWritersThatRaceWithCloseReachOnlyTheirOwnClient(t *testing.T) {
+	overThreads(t, reactor.Options{}, func(t *testing.T, s *subject) {
+		ctx := s.ctx()
+		var all sync.WaitGroup
+		for server := range byte(4) {
+			all.Go(func() {
+				for client := range byte(50) {
+					fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+					assert.NoError(t, err)
+					ours, theirs, answer := s.Own(fds[0]), s.Own(fds[1]), []byte{server<<6 | client}
+					all.Go(func() {
+						for refused := 0; refused < 20; runtime.Gosched() {
+							if _, err := ours.Write(answer).Wait(ctx); err != nil {
+								refused++
+							}
+						}
+						assert.NoError(t, ours.Close().Wait(ctx))
+					})
+					got := make([]byte, 64)
+					n, err := theirs.Read(got).Wait(ctx)
+					assert.NoError(t, err)
+					assert.Equal(t, bytes.Repeat(answer, n), got[:n])
+					assert.NoError(t, reactor.WaitAll(ctx, ours.Close(), theirs.Close()))
+				}
+			})
+		}
+		all.Wait()
+	})
+}
+
 // The numbers are handed out again at once, to connections that must be served.
 func TestClosedNumbersAreReused(t *testing.T) {
 	overThreads(t, reactor.Options{}, func(t *testing.T, s *subject) {
@@ -215,5 +290,11 @@ func TestCloseDescriptorAroundTheReactorsClose(t *testing.T) {
 	ours, _ := connection(t)
 	requireEnded(t, sourceReactor(t, "virtual").CloseDescriptor(ours), gpuring.ErrUnsupported)
 	requireEnded(t, sourceReactor(t, "naive").CloseDescriptor(ours), gpuring.ErrNoLoop)
+	requireEnded(t, sourceReactor(t, "virtual").Own(ours).Close(), gpuring.ErrUnsupported)
+	requireEnded(t, sourceReactor(t, "naive").Own(ours).Readable().Op(), gpuring.ErrNoLoop)
 	require.NoError(t, unused.CloseDescriptor(ours).Wait(unused.ctx()))
+	ours, _ = connection(t)
+	late := unused.Own(ours)
+	requireEnded(t, late.Writable().Op(), gpuring.ErrClosed)
+	require.NoError(t, reactor.WaitAll(unused.ctx(), late.Close(), late.Close()))
 }

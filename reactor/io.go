@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/gpuring/gpuring/internal/loop"
-	"github.com/gpuring/gpuring/internal/loop/poller"
 	"github.com/gpuring/gpuring/internal/sys"
 )
 
@@ -13,44 +12,13 @@ import (
 // at once, awaited or not. Those of one descriptor and direction run in order.
 //
 // It ends only when the kernel is done with it, also when it is cancelled or the
-// reactor closes. Until then keep the descriptor open and leave the buffer alone.
+// reactor closes. Until then leave the buffer alone.
 // A wait on its Op that a context ends does not end the operation.
 //
 // A system call's failure is gpuring.ErrIO wrapping the errno. An operation that
 // is refused has ended already: with gpuring.ErrLimit past 65,536 unfinished ones or
 // Options.MaxPerDescriptor, and with gpuring.ErrUnsupported on a virtual reactor.
 type IO loop.IO
-
-// Readable ends once a read of fd would not block.
-func (r *Reactor) Readable(fd int) *IO { return (*IO)(r.loop.StartIO(poller.Readable, fd, nil)) }
-
-// Writable ends once a write to fd would not block.
-func (r *Reactor) Writable(fd int) *IO { return (*IO)(r.loop.StartIO(poller.Writable, fd, nil)) }
-
-// Read reads up to len(buf) bytes, as soon as there are any. At the end of the
-// input its result is 0 and io.EOF itself.
-func (r *Reactor) Read(fd int, buf []byte) *IO { return (*IO)(r.loop.StartIO(poller.Read, fd, buf)) }
-
-// Write writes all of buf, before any later Write to fd begins. If it fails, its
-// count is what was written by then. A socket raises no SIGPIPE.
-//
-// One that ends with only part of buf written leaves a hole. The writes queued
-// behind it then fail with gpuring.ErrIO, and so do new ones until Result or Wait
-// has returned one of those failures.
-func (r *Reactor) Write(fd int, buf []byte) *IO { return (*IO)(r.loop.StartIO(poller.Write, fd, buf)) }
-
-// Accept takes a connection from a listening socket. Its result is -1 or the new
-// descriptor, non-blocking and close-on-exec, which the caller must close.
-func (r *Reactor) Accept(fd int) *IO { return (*IO)(r.loop.StartIO(poller.Accept, fd, nil)) }
-
-// CloseDescriptor ends every operation on fd with gpuring.ErrClosed, refuses new
-// ones, and closes fd once the kernel is done with them all. An operation may still
-// end as usual, as with Cancel. The caller must not use or close fd again.
-//
-// It does not block. The Op ends when fd is closed and the buffers are free, with
-// gpuring.ErrIO if close(2) failed. It works on a closed reactor too. A virtual or
-// naive one refuses, and leaves fd open.
-func (r *Reactor) CloseDescriptor(fd int) Op { return Op(r.loop.CloseDescriptor(fd)) }
 
 // Op returns the awaitable that ends with the operation, and has its error.
 func (o *IO) Op() Op { return Op((*loop.IO)(o).Op()) }

@@ -48,23 +48,22 @@ type demo struct {
 	dev     *gpu.Device
 	out     io.Writer
 	threads map[int]bool
-	sockets []int
 }
 
 func run(out io.Writer, o reactor.Options) (err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), timeLimit)
 	defer cancel()
-	listener, client, err := loopback()
-	if err != nil {
-		return err
-	}
-	d := &demo{out: out, threads: map[int]bool{}, sockets: []int{listener, client}}
-	defer func() { closeAll(d.sockets...) }() // after the reactor, which may still be using them
 	r, err := reactor.New(o)
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, r.Close(ctx)) }()
+	listener, client, err := loopback(r)
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	defer client.Close()
 	dev, err := open(r)
 	if err != nil {
 		return err
@@ -73,7 +72,7 @@ func run(out io.Writer, o reactor.Options) (err error) {
 	if err != nil {
 		return err
 	}
-	d.r, d.dev = r, dev
+	d := &demo{r: r, dev: dev, out: out, threads: map[int]bool{}}
 	d.say("device %v, backend %s", dev, r.Backend())
 
 	tasks := []func(*fill.Task) error{

@@ -15,15 +15,17 @@ import (
 
 // loopback returns a TCP listener on a free port, and a client whose connection
 // waits in its backlog.
-func loopback() (listener, client int, err error) {
-	listener, err1 := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	client, err2 := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+func loopback(r *reactor.Reactor) (listener, client *reactor.Descriptor, err error) {
+	listening, err1 := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	calling, err2 := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	listener, client = r.Own(listening), r.Own(calling)
 	if err = errors.Join(err1, err2); err == nil {
-		err = connect(listener, client)
+		err = connect(listening, calling)
 	}
 	if err != nil {
-		closeAll(listener, client)
-		return -1, -1, fmt.Errorf("opening a loopback socket: %w", err)
+		listener.Close()
+		client.Close()
+		return nil, nil, fmt.Errorf("opening a loopback socket: %w", err)
 	}
 	return listener, client, nil
 }
@@ -42,12 +44,6 @@ func connect(listener, client int) error {
 	return unix.Connect(client, addr)
 }
 
-func closeAll(fds ...int) {
-	for _, fd := range fds {
-		_ = unix.Close(fd)
-	}
-}
-
 // finish awaits an operation. A task that is told to end does not end the
 // operation with it, so that is cancelled here, and awaited until its buffer is free.
 func finish(t *fill.Task, op *reactor.IO) (int, error) {
@@ -60,21 +56,22 @@ func finish(t *fill.Task, op *reactor.IO) (int, error) {
 }
 
 // serve echoes one connection until the client has no more to say.
-func (d *demo) serve(t *fill.Task, listener int) error {
-	conn, err := finish(t, d.r.Accept(listener))
+func (d *demo) serve(t *fill.Task, listener *reactor.Descriptor) error {
+	fd, err := finish(t, listener.Accept())
 	if err != nil {
 		return err
 	}
-	d.sockets = append(d.sockets, conn)
+	conn := d.r.Own(fd)
+	defer conn.Close()
 	buf, total := make([]byte, 256), 0
 	for {
-		n, err := finish(t, d.r.Read(conn, buf))
+		n, err := finish(t, conn.Read(buf))
 		if errors.Is(err, io.EOF) {
 			d.report("server: %d bytes echoed", total)
 			return nil
 		}
 		if err == nil {
-			_, err = finish(t, d.r.Write(conn, buf[:n]))
+			_, err = finish(t, conn.Write(buf[:n]))
 		}
 		if err != nil {
 			return err
@@ -84,15 +81,15 @@ func (d *demo) serve(t *fill.Task, listener int) error {
 }
 
 // call sends a message each millisecond, and checks its echo.
-func (d *demo) call(t *fill.Task, conn int) error {
+func (d *demo) call(t *fill.Task, conn *reactor.Descriptor) error {
 	for i := range messages {
 		sent := fmt.Appendf(nil, "token %03d\n", i)
-		if _, err := finish(t, d.r.Write(conn, sent)); err != nil {
+		if _, err := finish(t, conn.Write(sent)); err != nil {
 			return err
 		}
 		echo := make([]byte, len(sent))
 		for rest := echo; len(rest) > 0; {
-			n, err := finish(t, d.r.Read(conn, rest))
+			n, err := finish(t, conn.Read(rest))
 			if err != nil {
 				return err
 			}
@@ -106,5 +103,5 @@ func (d *demo) call(t *fill.Task, conn int) error {
 		}
 	}
 	d.report("client: %d messages came back", messages)
-	return unix.Shutdown(conn, unix.SHUT_WR)
+	return t.Await(conn.Close())
 }

@@ -11,12 +11,68 @@ import (
 	"github.com/gpuring/gpuring/internal/loop/poller"
 )
 
-// descriptor is what a hub knows of a number that has unfinished operations, or
-// is being closed. Everything in this file is under hub.mu.
+// descriptor is what a hub knows of a number that has an owner or unfinished
+// operations, or is being closed. Everything in this file is under hub.mu.
 type descriptor struct {
+	owner  *Owner
 	newest *IO
 	count  int
-	closed *Latch // made by CloseDescriptor
+	closed *Latch // made by beginClose
+}
+
+// Owner is a descriptor as opposed to its number, which the next file may get.
+type Owner struct {
+	loop   *Loop
+	hub    *hub // nil if the loop serves no descriptors
+	fd     int
+	closed *Latch // set once the number is no longer its own
+}
+
+// Own returns the owner of fd. An earlier one, of a file that was closed in some
+// other way, loses the number.
+func (l *Loop) Own(fd int) *Owner {
+	w := &Owner{loop: l, fd: fd}
+	if l.noDescriptors() != nil {
+		return w
+	}
+	w.hub, _ = l.hub() // a closed loop's serves as well
+	w.hub.mu.Lock()
+	defer w.hub.mu.Unlock()
+	d := w.hub.descriptors[fd]
+	if w.closed = d.closed; w.closed == nil {
+		if d.owner != nil {
+			d.owner.closed = &Latch{loop: l, ended: true, result: errDescriptorClosed}
+		}
+		d.owner = w
+		w.hub.descriptors[fd] = d
+	}
+	return w
+}
+
+// StartIO is Loop.StartIO for as long as the number is w's.
+func (w *Owner) StartIO(kind poller.Kind, buf []byte) *IO { return w.loop.startIO(kind, w.fd, buf, w) }
+
+// Close is Loop.CloseDescriptor, once.
+func (w *Owner) Close() Op {
+	if w.hub == nil {
+		return w.loop.Failed(w.loop.noDescriptors())
+	}
+	w.hub.mu.Lock()
+	defer w.hub.mu.Unlock()
+	if w.closed == nil {
+		w.hub.beginClose(w.fd)
+	}
+	return Op{src: w.closed}
+}
+
+func (l *Loop) noDescriptors() error {
+	switch {
+	case l.Virtual():
+		return errVirtualIO
+	case l.Naive():
+		return errNoLoop
+	}
+	return nil
 }
 
 // hole is a write that ended part way. Later writes to its file are refused until
@@ -50,14 +106,14 @@ func (l *Loop) PendingIO() int {
 }
 
 // admit lists o and hands it to the loop, or says why not.
-func (h *hub) admit(o *IO) error {
+func (h *hub) admit(o *IO, owner *Owner) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	d, most := h.descriptors[o.fd], h.loop.config.MaxPerDescriptor
 	switch {
 	case h.err() != nil:
 		return h.err()
-	case d.closed != nil:
+	case d.closed != nil || owner != nil && owner != d.owner:
 		return errDescriptorClosed
 	case h.behindHole(o):
 		return o.hole.cause
@@ -69,7 +125,8 @@ func (h *hub) admit(o *IO) error {
 	if o.older = d.newest; o.older != nil {
 		o.older.newer = o
 	}
-	h.descriptors[o.fd] = descriptor{newest: o, count: d.count + 1}
+	d.newest, d.count = o, d.count+1
+	h.descriptors[o.fd] = d
 	h.ios++
 	h.queue(errand{io: o})
 	return nil
@@ -121,7 +178,7 @@ func (h *hub) forget(o *IO) (closed *Latch) {
 	}
 	o.older, o.newer = nil, nil
 	h.ios--
-	if d.count--; d.count == 0 && d.closed == nil {
+	if d.count--; d == (descriptor{}) {
 		delete(h.descriptors, o.fd)
 		return nil
 	}
@@ -134,30 +191,34 @@ func (h *hub) forget(o *IO) (closed *Latch) {
 // CloseDescriptor ends the operations on fd and then closes it. It does so on a
 // loop that is closing or closed too.
 func (l *Loop) CloseDescriptor(fd int) Op {
-	switch {
-	case l.Virtual():
-		return l.Failed(errVirtualIO)
-	case l.Naive():
-		return l.Failed(errNoLoop)
+	if err := l.noDescriptors(); err != nil {
+		return l.Failed(err)
 	}
 	h, _ := l.hub() // a closed loop's serves as well
 	h.mu.Lock()
+	defer h.mu.Unlock()
+	return Op{src: h.beginClose(fd)}
+}
+
+func (h *hub) beginClose(fd int) *Latch {
 	d := h.descriptors[fd]
-	if d.closed == nil {
-		d.closed = &Latch{loop: l}
-		h.descriptors[fd] = d
-		for o := d.newest; o != nil; o = o.older {
-			if o.cause.CompareAndSwap(nil, &errDescriptorClosed) && h.err() == nil {
-				h.queue(errand{o, true})
-			}
-		}
-		if d.count == 0 {
-			go h.close(fd, d.closed)
+	if d.closed != nil {
+		return d.closed
+	}
+	d.closed = &Latch{loop: h.loop}
+	if h.descriptors[fd] = d; d.owner != nil {
+		d.owner.closed = d.closed
+	}
+	for o := d.newest; o != nil; o = o.older {
+		if o.cause.CompareAndSwap(nil, &errDescriptorClosed) && h.err() == nil {
+			h.queue(errand{o, true})
 		}
 	}
-	h.mu.Unlock()
-	l.RingBy(0)
-	return Op{src: d.closed}
+	if d.count == 0 {
+		go h.close(fd, d.closed)
+	}
+	h.loop.RingBy(0)
+	return d.closed
 }
 
 // close runs on a goroutine, since the last close of a socket may linger.

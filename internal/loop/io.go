@@ -62,6 +62,10 @@ type relay struct {
 
 // StartIO begins an operation. One that is refused has ended, with the reason.
 func (l *Loop) StartIO(kind poller.Kind, fd int, buf []byte) *IO {
+	return l.startIO(kind, fd, buf, nil)
+}
+
+func (l *Loop) startIO(kind poller.Kind, fd int, buf []byte, owner *Owner) *IO {
 	o := &IO{latch: Latch{loop: l}, kind: kind, fd: fd, buf: buf}
 	if kind == poller.Accept {
 		o.n = -1
@@ -71,7 +75,7 @@ func (l *Loop) StartIO(kind poller.Kind, fd int, buf []byte) *IO {
 		err = errVirtualIO
 	}
 	if err == nil {
-		err = o.deadline.hub.admit(o)
+		err = o.deadline.hub.admit(o, owner)
 	}
 	if err != nil {
 		o.latch.ended, o.latch.result, o.buf = true, err, nil
