@@ -119,7 +119,7 @@ func parse(args []string, help io.Writer) (*options, error) {
 
 // list splits a flag's value, and drops empty items.
 func list(name, text string) ([]string, error) {
-	items := strings.FieldsFunc(text, func(r rune) bool { return strings.ContainsRune(",;，；、\n", r) })
+	items := strings.FieldsFunc(typed.Clean(text), func(r rune) bool { return strings.ContainsRune(",;\n", r) })
 	items = slices.DeleteFunc(items, func(item string) bool { return typed.Word(item) == "" })
 	if len(items) == 0 {
 		return nil, errs.New(gpuring.ErrInvalid, "-%s names nothing", name)

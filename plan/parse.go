@@ -13,6 +13,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/internal/typed"
 )
 
 const (
@@ -230,7 +231,7 @@ func (p *parser) fields(part string, known []field) ([]uint64, error) {
 	}
 	for more := p.skip(":"); more; more = !slices.Contains([]string{"", "+", ";", "rows", "predict"}, p.peek(0)) {
 		key := p.take()
-		i := slices.IndexFunc(names, func(name string) bool { return bare(name) == bare(key) })
+		i := slices.IndexFunc(names, func(name string) bool { return typed.Word(name) == typed.Word(key) })
 		switch {
 		case len(known) == 0:
 			return nil, fmt.Errorf(`%s has no fields; found ":" and %s`, part, show(key))
@@ -255,9 +256,6 @@ func (p *parser) fields(part string, known []field) ([]uint64, error) {
 	p.skip(",")
 	return values, nil
 }
-
-// bare makes park_us, park-us and parkUs one name.
-var bare = strings.NewReplacer("_", "", "-", "").Replace
 
 var (
 	// Three zeros after a point are left out: 1.000 is a thousand in much of the world.

@@ -7,17 +7,21 @@ import (
 	"strings"
 	"unicode"
 	"unicode/utf8"
+
+	"github.com/gpuring/gpuring/internal/typed"
 )
 
 // noise matches a comment, or the backslash of a continued line.
 var noise = regexp.MustCompile(`#[^\r\n]*|\\ *[\r\n]`)
+
+var signs = strings.NewReplacer("≥", ">=", "≧", ">=", "⩾", ">=", "\t", " ")
 
 // scan splits text into words and single signs, in one spelling.
 func scan(text string) ([]string, error) {
 	if !utf8.ValidString(text) || strings.Contains(text, "\x00") {
 		return nil, errors.New("the text is not UTF-8, or holds a NUL; save it as UTF-8")
 	}
-	text = strings.ReplaceAll(strings.Map(fold, text), "≥", ">=")
+	text = signs.Replace(strings.ToLower(typed.Clean(text)))
 	text, err := unquote(noise.ReplaceAllString(text, " "))
 	if err != nil {
 		return nil, err
@@ -38,35 +42,6 @@ func scan(text string) ([]string, error) {
 // "-5" or "1.5ms" whole.
 func inWord(r rune) bool {
 	return unicode.IsLetter(r) || unicode.IsDigit(r) || strings.ContainsRune("_-.'", r)
-}
-
-// fold maps what editors and keyboards make of a character back to it, or to -1
-// if it is invisible.
-func fold(r rune) rune {
-	if '！' <= r && r <= '～' {
-		r += '!' - '！'
-	}
-	switch {
-	case r == '\n', r == '\r':
-		return r
-	case unicode.IsSpace(r):
-		return ' '
-	case unicode.Is(unicode.Cf, r), unicode.Is(unicode.Variation_Selector, r):
-		return -1
-	case unicode.Is(unicode.Pd, r), r == '−':
-		return '-'
-	case strings.ContainsRune("‘’‚‛‹›", r):
-		return '\''
-	case strings.ContainsRune("“”„‟«»「」", r):
-		return '"'
-	case strings.ContainsRune("≧⩾", r):
-		return '≥'
-	case strings.ContainsRune("µμΜ", r): // the micro sign, and mu in both cases
-		return 'u'
-	case r == '、':
-		return ','
-	}
-	return unicode.ToLower(r)
 }
 
 // unquote removes surrounding quotes and trailing separators. A lone quote is

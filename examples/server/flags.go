@@ -83,7 +83,7 @@ func parseFlags(args []string, complaints io.Writer) (c config, err error) {
 }
 
 func oneOf(name string, value *string, choices ...string) error {
-	word := strings.ToLower(strings.Trim(*value, " \t\r\n\"'“”‘’"))
+	word := typed.Word(*value)
 	if !slices.Contains(choices, word) {
 		return fmt.Errorf("-%s is %q, and must be one of %s", name, *value, strings.Join(choices, ", "))
 	}

@@ -2,6 +2,7 @@ package typed
 
 import (
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 )
@@ -27,5 +28,23 @@ func TestAWordIsItsOwnWord(t *testing.T) {
 		if word := Word(string(r)); Word(word) != word {
 			t.Errorf("%U gives %q, which gives %q", r, word, Word(word))
 		}
+	}
+}
+
+func TestCleanAndPlain(t *testing.T) {
+	const text = "\ufeff “Ｐark‐µs\u00a0＝\t‘−５’、\u200b”\r\n"
+	require.Equal(t, " \"Park-us =\t'-5',\"\r\n", Clean(text))
+	require.Equal(t, "Park-us =\t'-5',", Plain(text))
+}
+
+func TestDuration(t *testing.T) {
+	for _, text := range []string{"1.5s", "1.5 S", "“１．５ seconds”", "1500000µs", "\ufeff1500\u00a0ms\r\n"} {
+		d, ok := Duration(text)
+		require.True(t, ok, "%q", text)
+		require.Equal(t, 1500*time.Millisecond, d, "%q", text)
+	}
+	for _, text := range []string{"", "15", "1,5s", "1，5s", "1、5s", "-1s", "−1s", "–1s", "soon"} {
+		_, ok := Duration(text)
+		require.False(t, ok, "%q", text)
 	}
 }

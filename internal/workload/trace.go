@@ -84,7 +84,7 @@ type trace struct {
 
 // split returns no fields for a blank line or a comment.
 func (t *trace) split(line string) []string {
-	line = strings.TrimPrefix(line, "\ufeff")
+	line = typed.Clean(line)
 	fields := strings.Fields(line)
 	if len(fields) == 0 || fields[0][0] == '#' && !failedCell.MatchString(line) {
 		return nil
@@ -93,7 +93,7 @@ func (t *trace) split(line string) []string {
 		fields = strings.Split(line, "\t")
 	}
 	for i, field := range fields {
-		fields[i] = strings.Trim(field, `" `)
+		fields[i] = typed.Plain(field)
 	}
 	return fields
 }
