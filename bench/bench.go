@@ -97,7 +97,11 @@ func checkWritable(path string) error {
 }
 
 func draw(path string, rows []report.Row) error {
-	if err := os.WriteFile(path, report.Chart(rows), 0o666); err != nil {
+	svg, err := report.Chart(rows)
+	if err == nil {
+		err = os.WriteFile(path, svg, 0o666)
+	}
+	if err != nil {
 		return errs.New(gpuring.ErrIO, "-svg: %w", err)
 	}
 	return nil

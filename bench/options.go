@@ -79,7 +79,7 @@ func parse(args []string, help io.Writer) (*options, error) {
 	cores := f.Int("cores", 0, "run on this `number` of cores (default all)")
 	f.BoolVar(&o.adopt, "adopt", false, "run our methods on streams made outside the library")
 	f.BoolVar(&o.json, "json", false, "print one JSON object a line instead of a table")
-	f.StringVar(&o.svg, "svg", "", "also draw steps against CPU in this `file`")
+	f.StringVar(&o.svg, "svg", "", "also draw steps beside CPU in this `file`")
 	f.StringVar(&o.from, "from", "", "measure nothing, and read the rows from this `file` of JSON lines (- is standard input)")
 
 	switch err := typed.ParseFlags(f, args); {

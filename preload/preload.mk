@@ -19,4 +19,4 @@ lint-preload:
 	cd python && $(PYTOOLS)ruff format --config pyproject.toml --check ../preload
 	cd python && $(PYTOOLS)mypy --ignore-missing-imports ../preload/measure
 	$(CC) -Wall -Wextra -Werror -fsyntax-only preload/measure/*.c
-	$(PYTOOLS)python3 preload/measure/chart.py < docs/figures.md | cmp - docs/run.svg
+	$(GO) run ./bench/internal/chart/readme < docs/figures.md | cmp - docs/run.svg

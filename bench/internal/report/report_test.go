@@ -91,7 +91,8 @@ func TestTable(t *testing.T) {
 
 // parseChart returns a chart's text, and the names of its elements.
 func parseChart(t *testing.T, rows []Row) (text string, elements map[string]int) {
-	chart := Chart(rows)
+	chart, err := Chart(rows)
+	require.NoError(t, err)
 	require.NotRegexp(t, `NaN|Inf|%!`, string(chart))
 	elements = map[string]int{}
 	for decoder := xml.NewDecoder(bytes.NewReader(chart)); ; {
@@ -133,7 +134,8 @@ func TestChartPanels(t *testing.T) {
 	for _, want := range []string{"ratio to spin", "0.900", "share of ideal", "0.875", "no steps", SimNote} {
 		require.Contains(t, text, want)
 	}
+	require.Contains(t, text, "fill, epollspin")
+	require.Contains(t, text, "1.0000.900", "each bar has its own figure, from the bottom up")
 	require.NotContains(t, text, "7.000")
-	require.Equal(t, 2*len(rows), elements["path"], "a marker in the plot, and one in the key")
-	require.Less(t, elements["line"], 100)
+	require.Less(t, elements["text"], 100)
 }
