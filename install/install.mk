@@ -13,6 +13,10 @@ PACKAGE_CC     = $(CC)$(if $(filter-out /,$(SYSROOT)), --sysroot=$(SYSROOT) -B$(
 PACKAGE_DIRS  := LIB_OUT=build/package/lib BIN_OUT=build/package/bin
 TARBALL        = gpuring-$(VERSION)-linux-$(shell uname -m)
 
+# Python's tools come from conda-forge too. With no micromamba, pip fetches hatchling by itself.
+PYENV       := $(if $(shell command -v micromamba),build/pyenv/bin/hatchling)
+BUILD_WHEEL  = $(if $(PYENV),$(PYENV) build -t wheel -d,$(PYTHON) -m pip wheel --no-deps . -w)
+
 .PHONY: all command install install-built wheel dist test-install
 
 all: command lib
@@ -43,14 +47,18 @@ $(CONDA_SYSROOT):
 	micromamba create --yes --quiet --prefix "$(CURDIR)/build/sysroot" --override-channels --channel conda-forge \
 		'sysroot_linux-$(subst x86_,,$(shell uname -m))=2.28'
 
-wheel: | $(SYSROOT)
+build/pyenv/bin/hatchling:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/build/pyenv" --override-channels --channel conda-forge \
+		'python>=3.10' 'pytest>=9' pip hatchling ruff mypy
+
+wheel: | $(SYSROOT) $(PYENV)
 	$(if $(SYSROOT),,@echo "There is no micromamba to fetch glibc 2.28, so the wheel needs a glibc as new as this machine's.")
-	$(MAKE) all $(PACKAGE_DIRS) CC="$(PACKAGE_CC)"
 	rm -f build/wheel/gpuring-*.whl
-	$(PYTHON) python/backend/wheel_backend.py build/package build/wheel
+	CC="$(PACKAGE_CC)" MAKEFLAGS= $(BUILD_WHEEL) build/wheel
 
 dist: wheel
 	$(if $(SYSROOT),,$(error make dist needs micromamba, or a glibc to build against in SYSROOT; SYSROOT=/ takes this machine's))
+	$(MAKE) all $(PACKAGE_DIRS) CC="$(PACKAGE_CC)"
 	rm -rf build/dist
 	$(MAKE) install-built $(PACKAGE_DIRS) DESTDIR= PREFIX=build/dist/$(TARBALL)
 	tar -C build/dist --owner=0 --group=0 --sort=name --remove-files -czf build/dist/$(TARBALL).tar.gz $(TARBALL)
@@ -59,4 +67,4 @@ dist: wheel
 # Each way to install, outside the checkout. pip and go fetch its last commit.
 test-install: dist
 	$(GO) run ./internal/testing/standin/build build/standin
-	PYTHON="$(PYTOOLS)python3" SYSROOT="$(SYSROOT)" install/test.sh
+	PYTHON="$(CURDIR)/build/pyenv/bin/python3" SYSROOT="$(SYSROOT)" install/test.sh

@@ -35,10 +35,15 @@ works() {
 	says 'both counted' "$root/internal/testing/runsoak/run.sh" "$1" 4000
 }
 
+# No index is asked, so a build takes the hatchling that $PYTHON has.
+pip() {
+	"$PYTHON" -m pip --quiet --disable-pip-version-check "$@" --no-index --no-build-isolation
+}
+
 pip_installs() {
 	"$PYTHON" -m venv --without-pip "$1"
-	"$PYTHON" -m pip --python "$1/bin/python" install --quiet --no-index --disable-pip-version-check "$2"
-	works "$1/bin/gpuring" "$work/$1/lib"
+	pip --python "$1/bin/python" install "$2"
+	works "$1/bin/gpuring" "$work/$1/bin"
 	says "$version $version" "$1/bin/python" -c 'import gpuring, importlib.metadata as m; print(gpuring.__version__, m.version("gpuring"))'
 	says '200 simulated steps' "$1/bin/python" -m gpuring.example
 }
@@ -55,8 +60,19 @@ way_wheel() {
 	ls "$root/build/dist" | grep -Eq 'manylinux_2_(1[7-9]|2[0-8])_'
 }
 
+way_wheel_elsewhere() {
+	pip install --target target "$root"/build/dist/*.whl
+	pip install --prefix prefix "$root"/build/dist/*.whl
+	(export PYTHONUSERBASE="$work/user" && pip install --user "$root"/build/dist/*.whl)
+	for scheme in target prefix user; do
+		says "$work/$scheme/bin/libgpuring-preload.so" env CC=no-such-compiler "$scheme/bin/gpuring" run -print-env
+	done
+	says '200 simulated steps' env PYTHONPATH=target "$PYTHON" -m gpuring.example
+}
+
 way_pip_git() {
-	pip_installs git "git+file://$work/origin"
+	pip wheel --wheel-dir built "git+file://$work/origin"
+	pip_installs git built/*.whl
 }
 
 way_go() (
@@ -113,7 +129,7 @@ way_tarball() {
 	links "$work/unpacked"
 }
 
-for way in ${*:-wheel tarball make pip_git go}; do
+for way in ${*:-wheel wheel_elsewhere tarball make pip_git go}; do
 	"way_$way"
 	echo "install: $way works"
 done
