@@ -1,6 +1,7 @@
 GO ?= go
 LINT_VERSION := v2.15.0
 APIDIFF_VERSION := v0.0.0-20261121134650-e1094eeca1b5
+RELEASE := 973aa6844d87
 NEXT_GO := go1.27.5
 KERNELS ?= 6.12 6.1 5.10
 TOOLS := $(CURDIR)/build/tools
@@ -8,7 +9,7 @@ TOOLS := $(CURDIR)/build/tools
 # The packages that need no cgo.
 PURE = $(shell CGO_ENABLED=0 $(GO) list -e ./... | grep -v -e /api$$ -e /capi -e /internal/testing/abi)
 
-.PHONY: run test test-epoll test-arm64 test-kernels test-next-go test-outside lint abi api api-baseline clean
+.PHONY: run test test-epoll test-arm64 test-kernels test-next-go test-outside lint abi api clean
 
 # A comparison of the ways of waiting: on the GPU if there is one, else simulated.
 run:
@@ -53,13 +54,9 @@ lint: $(TOOLS)/golangci-lint
 abi:
 	internal/testing/abi/run.sh
 
-# Fails if the Go API has changed incompatibly since the baseline.
+# Fails if the Go API has changed in a way that breaks a program that follows the release's manual.
 api: $(TOOLS)/apidiff
-	api/check.sh $(TOOLS)/apidiff
-
-# Run at a release, so that what was added is held to from then on.
-api-baseline: api
-	api/check.sh $(TOOLS)/apidiff -write
+	api/check.sh $(TOOLS)/apidiff $(RELEASE)
 
 $(TOOLS)/golangci-lint:
 	GOBIN=$(TOOLS) $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)

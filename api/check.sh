@@ -1,45 +1,37 @@
 #!/bin/sh
-# Compares each public package with its baseline in this folder, and fails on a
-# change that could break a program. With -write it renews the baselines.
-# Usage: api/check.sh APIDIFF [-write]
+# Fails if a public package, or a Go name that a release's manual shows, has changed
+# since that release in a way that could break a program.
+# Usage: api/check.sh APIDIFF COMMIT
 set -eu
 
 apidiff=$1
 cd "$(dirname "$0")/.."
 module=$(go list -m)
-export GOFLAGS=-trimpath
+old=$(mktemp -d)
+trap 'rm -rf "$old"' EXIT
+git archive -o "$old/tree.tar" "$2"
+tar -C "$old" -xf "$old/tree.tar"
 
-baseline() { echo "api/$(echo "gpuring${1#"$module"}" | tr / .).export"; }
+# apidiff exits with 0 whatever it finds. So the release is given a name that the manual
+# shows and that the tree lacks, to prove that a finding gets through.
+echo 'func Wait() {}' >>"$old/errors.go"
+planted='- Wait: removed'
 
-public=$(go list -f '{{if and (ne .Name "main") (or .GoFiles .CgoFiles)}}{{.ImportPath}}{{end}}' ./... |
-	grep -v -e /internal/ -e "^$module/bench" -e "^$module/examples/" -e "^$module/preload")
+(cd "$old" && "$apidiff" -m -w api.export "$module")
+"$apidiff" -m -incompatible "$old/api.export" "$module" >"$old/changes" 2>"$old/log" || { cat "$old/log" >&2; exit 1; }
 
-if [ "${2-}" = -write ]; then
-	for package in $public; do
-		"$apidiff" -w "$(baseline "$package")" "$package"
-	done
-	exit
-fi
+# The manual shows a name if it stands in a block or a span of code.
+awk '/^```/ { block = !block } block || /^    / { print; next } { n = split($0, part, "`"); for (i = 2; i <= n; i += 2) print part[i] }' \
+	"$old/README.md" "$old"/docs/*.md | tr -cs 'A-Za-z0-9_' '\n' >"$old/shown"
 
-# apidiff exits with 0 whatever it finds, so prove that its findings are seen.
-if [ -z "$("$apidiff" -incompatible "$(baseline "$module/plan")" "$module/timerwheel")" ]; then
-	echo "api: apidiff finds no difference between two unrelated packages" >&2
+# A change reads "- ./gpu.(*Stream).Sync: removed", or "- package PATH: removed".
+broken=$(grep -Ev "^- (\./|package $module/)(bench|capi|cmd|examples|preload)[./:]" "$old/changes" | awk -F '[:,]' '
+	NR == FNR { shown[$0]; next }
+	{ name = $1; sub(/.*[. ]/, "", name) }
+	name in shown || /^- package /' "$old/shown" -)
+
+if [ "$broken" != "$planted" ]; then
+	printf 'api: expected only "%s", which is planted, and found:\n%s\n' "$planted" "$broken" >&2
 	exit 1
 fi
-
-status=0
-for package in $public; do
-	if [ ! -f "$(baseline "$package")" ]; then
-		echo "api: $package has no baseline: run api/check.sh $apidiff -write" >&2
-		status=1
-	fi
-done
-for file in api/*.export; do
-	package=$module$(basename "$file" .export | sed 's/^gpuring//' | tr . /)
-	if ! changes=$("$apidiff" -incompatible "$file" "$package") || [ -n "$changes" ]; then
-		printf 'api: %s has changed incompatibly:\n%s\n' "$package" "$changes" >&2
-		status=1
-	fi
-done
-[ $status = 0 ] && echo "api: compatible with the baseline"
-exit $status
+echo "api: compatible with $2"
