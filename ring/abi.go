@@ -50,7 +50,6 @@ const (
 	opWrite     = 23
 	opSend      = 26
 	opFutexWait = 51
-	opFutexWake = 52
 )
 
 type sqe struct {

@@ -71,25 +71,15 @@ func Timeout(d time.Duration) Op {
 	return Op{entry: sqe{opcode: opTimeout, len: 1}, after: max(d, 0)}
 }
 
-func futex(opcode uint8, word *uint32, value uint64, shared bool) Op {
-	flags := int32(futexU32 | futexPrivate)
-	if shared {
-		flags = futexU32
-	}
-	return Op{entry: sqe{opcode: opcode, fd: flags, off: value, addr3: futexMatchAny}, memory: unsafe.Pointer(word)}
-}
-
 // FutexWait completes with 0 at a futex wake on word, or with -EAGAIN at once
 // if *word != expect. A plain store wakes nothing. Waiter and waker must agree
 // on shared, which a wake from another process needs. It needs the feature Futex.
 func FutexWait(word *uint32, expect uint32, shared bool) Op {
-	return futex(opFutexWait, word, uint64(expect), shared)
-}
-
-// FutexWake wakes up to n waiters on word, and the result is how many. It needs
-// the feature Futex.
-func FutexWake(word *uint32, n uint32, shared bool) Op {
-	return futex(opFutexWake, word, uint64(min(n, math.MaxInt32)), shared)
+	flags := int32(futexU32 | futexPrivate)
+	if shared {
+		flags = futexU32
+	}
+	return Op{entry: sqe{opcode: opFutexWait, fd: flags, off: uint64(expect), addr3: futexMatchAny}, memory: unsafe.Pointer(word)}
 }
 
 // Cancel asks that the operation pushed with token end with -ECANCELED. Its own

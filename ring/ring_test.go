@@ -218,6 +218,12 @@ func TestFutexWaitAndWake(t *testing.T) {
 		t.Skip("this kernel has no ring futexes")
 	}
 	word := new(uint32)
+	wake := func(most uintptr, shared bool) int {
+		const futexWake = 1
+		op := map[bool]uintptr{false: futexWake | futexPrivate, true: futexWake}[shared]
+		woken, _, _ := unix.Syscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), op, most)
+		return int(woken)
+	}
 	for _, shared := range []bool{false, true} {
 		*word = math.MaxUint32
 		r.Push(0, FutexWait(word, 0, shared))
@@ -226,16 +232,13 @@ func TestFutexWaitAndWake(t *testing.T) {
 			pending(t, r, token, FutexWait(word, math.MaxUint32, shared))
 		}
 		atomic.StoreUint32(word, 1)
-		r.Push(10, FutexWake(word, 1, !shared))
-		require.Equal(t, map[uint64]int32{10: 0}, collect(t, r, 1), "neither a store nor the other kind of wake counts")
+		require.Zero(t, wake(1, !shared), "neither a store nor the other kind of wake counts")
 		r.Push(11, Cancel(3))
-		r.Push(12, FutexWake(word, 1, shared))
-		results := collect(t, r, 4)
-		require.Contains(t, []int32{0, 1}, results[11])
-		delete(results, 11)
-		require.Equal(t, map[uint64]int32{0: 0, 3: failed(unix.ECANCELED), 12: 1}, results)
-		r.Push(13, FutexWake(word, math.MaxUint32, shared))
-		require.Equal(t, map[uint64]int32{1: 0, 2: 0, 13: 2}, collect(t, r, 3))
+		require.Equal(t, failed(unix.ECANCELED), collect(t, r, 2)[3])
+		require.Equal(t, 1, wake(1, shared))
+		require.Equal(t, map[uint64]int32{0: 0}, collect(t, r, 1))
+		require.Equal(t, 2, wake(math.MaxInt32, shared))
+		require.Equal(t, map[uint64]int32{1: 0, 2: 0}, collect(t, r, 2))
 	}
 }
 

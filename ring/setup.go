@@ -21,7 +21,7 @@ type Feature uint32
 // by asking the kernel, so backports count.
 const (
 	DeferTaskRun Feature = 1 << iota // 6.1: a single issuer, whose completions are all made inside Enter; used only with NoIOWait
-	Futex                            // 6.7: FutexWait and FutexWake
+	Futex                            // 6.7: FutexWait
 	NoIOWait                         // 6.15: a sleep in the ring need not count as iowait
 	coopTaskRun                      // 5.19: completions do not interrupt the running thread
 )
@@ -78,7 +78,7 @@ func (r *Ring) open(o Options) error {
 	if errno != 0 {
 		return os.NewSyscallError("io_uring_register", errno)
 	}
-	if known.ops[opFutexWait].flags&known.ops[opFutexWake].flags&probeSupported != 0 {
+	if known.ops[opFutexWait].flags&probeSupported != 0 {
 		r.features |= Futex
 	}
 	if p.features&featNoIOWait != 0 {

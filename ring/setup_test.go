@@ -20,8 +20,8 @@ func TestFeaturesAreWhatTheKernelServes(t *testing.T) {
 	r := open(t, Options{})
 	found := r.Features()
 	word := new(uint32)
-	r.Push(1, FutexWake(word, 1, false))
-	require.Equal(t, found&Futex != 0, collect(t, r, 1)[1] == 0)
+	r.Push(1, FutexWait(word, 1, false))
+	require.Equal(t, found&Futex != 0, collect(t, r, 1)[1] == failed(unix.EAGAIN))
 	runtime.KeepAlive(word)
 
 	_, _, errno := unix.Syscall6(unix.SYS_IO_URING_ENTER, uintptr(r.fd), 0, 0, enterNoIOWait, 0, 0)

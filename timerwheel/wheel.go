@@ -42,9 +42,6 @@ type Timer[T any] struct {
 // Pending reports whether t is set, and neither popped nor cancelled since.
 func (t *Timer[T]) Pending() bool { return t.pending }
 
-// Tick returns the tick that t was last set to, or 0 if it never was.
-func (t *Timer[T]) Tick() uint64 { return t.tick }
-
 type slot[T any] struct {
 	head, tail *Timer[T]
 	least      uint64 // of the ticks linked since the slot was last empty

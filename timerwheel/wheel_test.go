@@ -39,12 +39,12 @@ func (m *model) cancel(t *Timer[int]) bool {
 }
 
 func (m *model) add(t *Timer[int]) {
-	if t.Tick() < m.reached {
+	if t.tick < m.reached {
 		m.past = append(m.past, t)
 		return
 	}
 	i := 0
-	for i < len(m.sorted) && m.sorted[i].Tick() <= t.Tick() {
+	for i < len(m.sorted) && m.sorted[i].tick <= t.tick {
 		i++
 	}
 	m.sorted = slices.Insert(m.sorted, i, t)
@@ -61,9 +61,9 @@ func (m *model) pop(now uint64) (t *Timer[int]) {
 	switch {
 	case len(m.past) > 0:
 		t, m.past = m.past[0], m.past[1:]
-	case len(m.sorted) > 0 && m.sorted[0].Tick() <= now:
+	case len(m.sorted) > 0 && m.sorted[0].tick <= now:
 		t, m.sorted = m.sorted[0], m.sorted[1:]
-		m.reached = t.Tick()
+		m.reached = t.tick
 	case now == math.MaxUint64:
 		m.reached = 0
 	default:
@@ -94,7 +94,7 @@ func TestAgreesWithASortedList(t *testing.T) {
 			got := w.Pop(at)
 			require.True(t, got == m.pop(at), "wrong timer at %d", at)
 			if got != nil {
-				require.LessOrEqual(t, got.Tick(), at)
+				require.LessOrEqual(t, got.tick, at)
 				require.False(t, got.Pending())
 			} else if next, ok := w.Next(); ok {
 				require.Greater(t, next, at)
@@ -123,10 +123,10 @@ func TestAgreesWithASortedList(t *testing.T) {
 				require.Equal(t, len(all), w.Len())
 				require.Equal(t, len(all) > 0, ok)
 				for _, timer := range all {
-					require.True(t, next <= timer.Tick(), "Next is late")
+					require.True(t, next <= timer.tick, "Next is late")
 				}
 				if ok && !cancels && len(m.past) == 0 && next >= now {
-					require.Equal(t, all[0].Tick(), next)
+					require.Equal(t, all[0].tick, next)
 				}
 			},
 		})
@@ -152,7 +152,7 @@ func TestFiresExactlyOnBothSidesOfEveryLevelBoundary(t *testing.T) {
 			next, _ := w.Next()
 			require.Equal(t, tick, next)
 			require.Nil(t, w.Pop(tick-1))
-			require.Equal(t, tick, w.Pop(tick).Tick())
+			require.Equal(t, tick, w.Pop(tick).tick)
 		}
 		require.Zero(t, w.Len())
 	}
@@ -166,9 +166,9 @@ func TestPopRepairsNextAfterCancel(t *testing.T) {
 	require.True(t, w.Cancel(&a))
 	require.False(t, w.Cancel(&a))
 	early, _ := w.Next()
-	require.Nil(t, w.Pop(min(early, b.Tick()-1)))
+	require.Nil(t, w.Pop(min(early, b.tick-1)))
 	next, _ := w.Next()
-	require.Equal(t, b.Tick(), next)
+	require.Equal(t, b.tick, next)
 }
 
 func TestPastTicksComeOutInTheOrderSet(t *testing.T) {
@@ -179,7 +179,7 @@ func TestPastTicksComeOutInTheOrderSet(t *testing.T) {
 		w.Set(new(Timer[int]), tick)
 	}
 	for _, tick := range ticks {
-		require.Equal(t, tick, w.Pop(100).Tick())
+		require.Equal(t, tick, w.Pop(100).tick)
 	}
 }
 
