@@ -18,15 +18,11 @@ const (
 
 // polled is the Source of a user's check.
 type polled struct {
-	Latch
-	watch    Watch
+	derived
 	every    time.Duration
 	expected int64 // 0 if unknown
-
-	// Under mu.
-	check func() (bool, error)
-	waits int
-	since int64 // when waits last left 0
+	ask      func() (bool, error)
+	since    int64 // when waits last left 0; under mu
 }
 
 // Polled returns the Op that ends when check says so. An expected time of 0 is
@@ -38,10 +34,11 @@ func (l *Loop) Polled(check func() (bool, error), every time.Duration, expected 
 	case every < 0:
 		return l.Failed(errs.New(gpuring.ErrInvalid, "a source cannot be checked every %v", every))
 	}
-	p := &polled{Latch: Latch{loop: l}, check: check, every: every, expected: expected}
-	if err := p.watch.Init(l, p); err != nil {
+	p := &polled{ask: check, every: every, expected: expected}
+	if err := p.init(l, p); err != nil {
 		return l.Failed(err)
 	}
+	p.watch.unlimited, p.tally = false, &l.Waits[PolledWait]
 	return Op{src: p}
 }
 
@@ -57,91 +54,40 @@ func (p *polled) Poll(uint64) (bool, error) {
 	return p.ended, p.result
 }
 
-// over reports whether p has ended, as it does with its loop. It needs mu.
-func (p *polled) over() bool {
-	if err := p.watch.hub.err(); err != nil {
-		p.finish(err)
-	}
-	return p.ended
-}
+// check does nothing, since the user's runs only on the loop, in Look.
+func (*polled) check()    {}
+func (*polled) unfollow() {}
 
-func (p *polled) Subscribe(_ uint64, w *Waiter) error {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.over() {
-		p.loop.Deliver(w, p.result)
-		return nil
+func (p *polled) follow() error {
+	if p.since = p.loop.Now(); p.expected > p.since {
+		p.watch.Expect(p.expected)
 	}
-	if p.waits == 0 {
-		if err := p.watch.Hold(); err != nil {
-			return err
-		}
-		if p.since = p.loop.Now(); p.expected > p.since {
-			p.watch.Expect(p.expected)
-		}
-		p.watch.At(0)
-	}
-	p.waits++
-	p.waiters.Push(w)
+	p.watch.At(0)
 	return nil
 }
 
-func (p *polled) Unsubscribe(_ uint64, w *Waiter) bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.ended {
-		return false
-	}
-	p.waiters.Remove(w)
-	if p.waits--; p.waits == 0 {
-		p.watch.Release()
-	}
-	return true
-}
-
-func (p *polled) Fail(err error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.finish(err)
-}
-
-// finish needs mu.
-func (p *polled) finish(result error) {
-	if !p.ended {
-		p.watch.Release()
-		p.loop.Waits[PolledWait].Add(uint64(p.waits))
-		p.check, p.waits = nil, 0
-		p.end(result)
-	}
-}
-
 func (p *polled) Look(int64) {
-	p.mu.Lock()
-	over, check := p.over(), p.check
-	p.mu.Unlock()
-	if over {
+	if over, _ := p.Known(0); over {
 		return
 	}
-	returned := false
+	done, err := false, errGoexit
 	defer func() {
 		if cause := recover(); cause != nil {
 			p.loop.Panics.Add(1)
-			p.Fail(errs.New(gpuring.ErrPanic, "a polled source panicked: %v\n%s", cause, debug.Stack()))
-		} else if !returned {
-			p.Fail(errs.New(gpuring.ErrPanic, "a polled source called runtime.Goexit"))
+			err = errs.New(gpuring.ErrPanic, "a polled source panicked: %v\n%s", cause, debug.Stack())
+		}
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		if done || err != nil {
+			p.finish(err)
+		} else if p.waits > 0 {
+			p.watch.At(p.nextCheck(p.loop.Now()))
 		}
 	}()
-	done, err := check()
-	returned = true
-
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if done || err != nil {
-		p.finish(err)
-	} else if p.waits > 0 {
-		p.watch.At(p.nextCheck(p.loop.Now()))
-	}
+	done, err = p.ask()
 }
+
+var errGoexit = errs.New(gpuring.ErrPanic, "a polled source called runtime.Goexit")
 
 func (p *polled) nextCheck(now int64) int64 {
 	switch {
