@@ -51,9 +51,7 @@ func Main(args []string, stdout, stderr io.Writer) error {
 		}
 		ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 		defer stop()
-		p := newProgress(stderr)
-		err = o.run(ctx, p, emit)
-		p.clear()
+		err = o.run(ctx, stderr, emit)
 	}
 	if o.svg != "" && len(all) > 0 { // what was measured before a failure is drawn too
 		err = errors.Join(err, draw(o.svg, all))

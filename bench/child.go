@@ -26,9 +26,9 @@ const workerFlag = "-worker"
 type child struct {
 	name     string
 	process  *os.Process
-	requests *os.File
-	replies  chan worker.Reply // closed when the output ends
-	gone     chan struct{}     // closed once the process is reaped; the next two are then set
+	requests io.Writer
+	replies  *os.File
+	gone     chan struct{} // closed once the process is reaped; the next two are then set
 	exit     error
 	stderr   head
 }
@@ -43,7 +43,7 @@ func (h *head) Write(p []byte) (int, error) {
 
 // startChild starts this program again, on the given cores unless that is nil.
 func startChild(name string, cores *unix.CPUSet) (*child, error) {
-	c := &child{name: name, replies: make(chan worker.Reply), gone: make(chan struct{})}
+	c := &child{name: name, gone: make(chan struct{})}
 	started := make(chan error)
 	go func() {
 		// The child inherits this thread's affinity, and is killed if the thread
@@ -71,27 +71,24 @@ func (c *child) start(cores *unix.CPUSet) (*exec.Cmd, error) {
 	if err != nil {
 		return nil, err
 	}
-	stdin, requests, err := os.Pipe()
+	replies, theirs, err := os.Pipe()
 	if err != nil {
 		return nil, err
 	}
-	defer func() { _ = stdin.Close() }()
-	replies, stdout, err := os.Pipe()
-	if err != nil {
-		return nil, errors.Join(err, requests.Close())
-	}
-	defer func() { _ = stdout.Close() }()
+	defer func() { _ = theirs.Close() }()
 
 	cmd := exec.Command(self, "bench", workerFlag)
 	// Replies have a descriptor of their own, since drivers and tools print.
-	cmd.Stdin, cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = stdin, &c.stderr, &c.stderr, []*os.File{stdout}
+	cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = &c.stderr, &c.stderr, []*os.File{theirs}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 	cmd.WaitDelay = time.Second
-	if err := cmd.Start(); err != nil {
-		return nil, errors.Join(err, requests.Close(), replies.Close())
+	if c.requests, err = cmd.StdinPipe(); err == nil {
+		err = cmd.Start()
 	}
-	c.process, c.requests = cmd.Process, requests
-	go c.read(replies)
+	if err != nil {
+		return nil, errors.Join(err, replies.Close())
+	}
+	c.process, c.replies = cmd.Process, replies
 	return cmd, nil
 }
 
@@ -102,40 +99,23 @@ func serveParent() error {
 	return worker.Serve(os.Stdin, os.NewFile(replies, "replies"))
 }
 
-func (c *child) read(replies io.ReadCloser) {
-	defer close(c.replies)
-	defer func() { _ = replies.Close() }()
-	for decoder := json.NewDecoder(replies); ; {
-		var r worker.Reply
-		if decoder.Decode(&r) != nil {
-			return
-		}
-		c.replies <- r
-	}
-}
-
 // ask sends a request and awaits its reply. After a failure the child is gone.
-func (c *child) ask(ctx context.Context, request any, patience time.Duration) (worker.Reply, error) {
+func (c *child) ask(ctx context.Context, request any, patience time.Duration) (r worker.Reply, err error) {
 	_ = json.NewEncoder(c.requests).Encode(request) // a dead child shows below
-	limit := time.NewTimer(patience)
-	defer limit.Stop()
-	select {
-	case r, ok := <-c.replies:
-		if ok && r.Code == 0 {
-			return r, nil
-		}
-		c.stop()
-		if ok {
-			return r, errs.New(r.Code, "%s: %s", c.name, r.Error)
-		}
-		return r, errs.New(gpuring.ErrInternal, "the process for %s died%s", c.name, c.lastWords())
-	case <-limit.C:
-		c.stop()
-		return worker.Reply{}, errs.New(gpuring.ErrTimeout, "the process for %s gave no answer in %v, and was killed%s", c.name, patience, c.lastWords())
-	case <-ctx.Done():
-		c.stop()
-		return worker.Reply{}, errInterrupted
+	_ = c.replies.SetReadDeadline(time.Now().Add(patience))
+	defer context.AfterFunc(ctx, func() { _ = c.replies.Close() })()
+	if err = json.NewDecoder(c.replies).Decode(&r); err == nil && r.Code == 0 {
+		return r, nil
 	}
+	switch c.stop(); {
+	case ctx.Err() != nil:
+		return r, errInterrupted
+	case err == nil:
+		return r, errs.New(r.Code, "%s: %s", c.name, r.Error)
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		return r, errs.New(gpuring.ErrTimeout, "the process for %s gave no answer in %v, and was killed%s", c.name, patience, c.lastWords())
+	}
+	return r, errs.New(gpuring.ErrInternal, "the process for %s died%s", c.name, c.lastWords())
 }
 
 var errInterrupted = errs.New(gpuring.ErrCancelled, "interrupted")
@@ -144,21 +124,10 @@ var errInterrupted = errs.New(gpuring.ErrCancelled, "interrupted")
 // given up on, with the kill pending.
 func (c *child) stop() {
 	_ = c.process.Kill() // it may have ended already
-	_ = c.requests.Close()
-	limit := time.After(10 * time.Second)
-	for replies := c.replies; ; {
-		select {
-		case _, ok := <-replies:
-			if !ok {
-				replies = nil
-			}
-		case <-c.gone:
-			for range c.replies { // the pipe's last writer has gone
-			}
-			return
-		case <-limit:
-			return
-		}
+	_ = c.replies.Close()
+	select {
+	case <-c.gone:
+	case <-time.After(10 * time.Second):
 	}
 }
 

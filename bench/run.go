@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"sync"
 	"time"
@@ -46,7 +47,7 @@ func (e *entrant) name() string {
 
 // run measures every scenario, and gives emit the rows of each as it ends. An
 // entrant that fails in a turn loses that row alone, and the run goes on.
-func (o *options) run(ctx context.Context, p *progress, emit func([]report.Row) error) error {
+func (o *options) run(ctx context.Context, progress io.Writer, emit func([]report.Row) error) error {
 	var all []*entrant
 	for _, m := range o.methods {
 		backends := o.backends
@@ -70,8 +71,7 @@ func (o *options) run(ctx context.Context, p *progress, emit func([]report.Row) 
 	var failures []error
 	for i, s := range o.scenarios {
 		entrants := slices.DeleteFunc(slices.Clone(all), func(e *entrant) bool { return !e.method.Serves(s) })
-		stage := fmt.Sprintf("[%d/%d] %s", i+1, len(o.scenarios), s.Name)
-		p.stage(stage)
+		_, _ = fmt.Fprintf(progress, "[%d/%d] %s\n", i+1, len(o.scenarios), s.Name)
 		if err := o.readyAll(ctx, entrants); err != nil {
 			return errors.Join(append(failures, err)...)
 		}
@@ -83,7 +83,6 @@ func (o *options) run(ctx context.Context, p *progress, emit func([]report.Row) 
 				if e.child == nil {
 					continue
 				}
-				p.detail(fmt.Sprintf("%s, round %d/%d, %s", stage, round+1, o.rounds, e.name()))
 				err := e.take(ctx, turn)
 				if ctx.Err() != nil {
 					return errors.Join(append(failures, errInterrupted)...)
@@ -93,7 +92,6 @@ func (o *options) run(ctx context.Context, p *progress, emit func([]report.Row) 
 				}
 			}
 		}
-		p.clear()
 		if err := emit(o.rows(s, entrants)); err != nil {
 			return errors.Join(append(failures, err)...)
 		}

@@ -1,4 +1,4 @@
-// Package method is the ways of waiting that the benchmark compares, one a file.
+// Package method is the ways of waiting that the benchmark compares.
 //
 // Ours use the public API with its defaults. The rivals sit directly on the
 // driver, with no reactor in their process.

@@ -11,25 +11,31 @@ import (
 	"github.com/gpuring/gpuring/internal/sys"
 )
 
-const pollNap = 50 * time.Microsecond
-
-// napPoll queries an event, with a nanosleep in between.
-type napPoll struct {
+// polling queries an event, with a pause in between.
+type polling struct {
 	eventSync
-	exactThread
+	pause func()
 }
 
-func newNapPoll(s *rawStream) (waiter, error) {
-	return napPoll{eventSync: eventSync{s}}, s.makeEvents(driver.PlainEvent)
-}
-
-func (w napPoll) wait(slot int) error {
+func (w polling) wait(slot int) error {
 	for {
 		if done, err := w.s.driver.Query(w.s.events[slot]); done || err != nil {
 			return err
 		}
-		w.s.nanosleep(int64(pollNap))
+		w.pause()
 	}
+}
+
+// newSleepPoll asks for 10 µs. The Go runtime's timers take longer.
+func newSleepPoll(s *rawStream) (waiter, error) {
+	return polling{eventSync{s}, func() { time.Sleep(10 * time.Microsecond) }}, s.makeEvents(driver.PlainEvent)
+}
+
+func newNapPoll(s *rawStream) (waiter, error) {
+	return struct {
+		polling
+		exactThread
+	}{polling: polling{eventSync{s}, func() { s.nanosleep(int64(50 * time.Microsecond)) }}}, s.makeEvents(driver.PlainEvent)
 }
 
 // exactThread is a threadOwner whose thread has 1 ns of timer slack.

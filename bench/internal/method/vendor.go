@@ -15,3 +15,8 @@ type streamSync struct{ s *rawStream }
 
 func (streamSync) mark(int) error   { return nil }
 func (w streamSync) wait(int) error { return w.s.driver.SyncStream(w.s.handle) }
+
+// newBlocking sleeps in the driver, on a blocking-sync event.
+func newBlocking(s *rawStream) (waiter, error) {
+	return eventSync{s}, s.makeEvents(driver.BlockingEvent)
+}
