@@ -16,8 +16,9 @@ run:
 	$(GO) build -o build/gpuring ./cmd/gpuring
 	build/gpuring bench
 
+# Left alone, the race detector sleeps for a second as each program ends. `make lint` vets.
 test:
-	$(GO) test -race -count=1 -timeout 20m ./...
+	GORACE=atexit_sleep_ms=0 $(GO) test -race -vet=off -count=1 -timeout 20m ./...
 
 # The suite in a process to which the kernel refuses io_uring.
 test-epoll:

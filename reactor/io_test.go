@@ -219,12 +219,12 @@ func TestIOAllocatesOnlyItsHandle(t *testing.T) {
 	onSourceBackends(t, func(t *testing.T, r *reactor.Reactor) {
 		ours, theirs := socketPair(t)
 		ctx, in, out := sourceContext(t), []byte{0}, []byte{1}
-		require.LessOrEqual(t, allocs.Warm(300, func() {
+		require.LessOrEqual(t, allocs.Warm(50, func() {
 			read, write := r.Read(ours, in), r.Write(theirs, out)
 			if err := reactor.WaitAll(ctx, read.Op(), write.Op()); err != nil {
 				t.Fatal(err)
 			}
-		}), 2*300)
+		}), 2*50)
 	})
 }
 

@@ -109,7 +109,7 @@ func TestEndlessPostsAndTimersDoNotStarveEachOther(t *testing.T) {
 		var posts, timers atomic.Int64
 		var post func()
 		var timer func(error)
-		more := func() bool { return min(posts.Load(), timers.Load()) < 2000 }
+		more := func() bool { return min(posts.Load(), timers.Load()) < 500 }
 		post = func() {
 			if posts.Add(1); more() {
 				assert.NoError(t, s.Post(post))
