@@ -11,7 +11,7 @@ trap 'chmod -R u+w "$work"; rm -rf "$work"' EXIT
 cd "$work"
 
 GOCACHE=$(go env GOCACHE)
-export GOCACHE XDG_CACHE_HOME="$work/cache" LD_LIBRARY_PATH="$root/build/standin"
+export PIP_ROOT_USER_ACTION=ignore GOCACHE XDG_CACHE_HOME="$work/cache" LD_LIBRARY_PATH="$root/build/standin"
 unset GPURING_PRELOAD_LIBRARY GPURING_LIBRARY PYTHONPATH
 git init -q --bare -b main origin
 git -C origin fetch -q --update-shallow "$root" HEAD:refs/heads/main
