@@ -51,9 +51,7 @@ func Main(args []string, stdout, stderr io.Writer) error {
 		}
 		ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 		defer stop()
-		p := newProgress(stderr)
-		err = o.run(ctx, p, emit)
-		p.clear()
+		err = o.run(ctx, stderr, emit)
 	}
 	if o.svg != "" && len(all) > 0 { // what was measured before a failure is drawn too
 		err = errors.Join(err, draw(o.svg, all))
@@ -97,7 +95,11 @@ func checkWritable(path string) error {
 }
 
 func draw(path string, rows []report.Row) error {
-	if err := os.WriteFile(path, report.Chart(rows), 0o666); err != nil {
+	svg, err := report.Chart(rows)
+	if err == nil {
+		err = os.WriteFile(path, svg, 0o666)
+	}
+	if err != nil {
 		return errs.New(gpuring.ErrIO, "-svg: %w", err)
 	}
 	return nil

@@ -79,7 +79,7 @@ func parse(args []string, help io.Writer) (*options, error) {
 	cores := f.Int("cores", 0, "run on this `number` of cores (default all)")
 	f.BoolVar(&o.adopt, "adopt", false, "run our methods on streams made outside the library")
 	f.BoolVar(&o.json, "json", false, "print one JSON object a line instead of a table")
-	f.StringVar(&o.svg, "svg", "", "also draw steps against CPU in this `file`")
+	f.StringVar(&o.svg, "svg", "", "also draw steps beside CPU in this `file`")
 	f.StringVar(&o.from, "from", "", "measure nothing, and read the rows from this `file` of JSON lines (- is standard input)")
 
 	switch err := typed.ParseFlags(f, args); {
@@ -119,7 +119,7 @@ func parse(args []string, help io.Writer) (*options, error) {
 
 // list splits a flag's value, and drops empty items.
 func list(name, text string) ([]string, error) {
-	items := strings.FieldsFunc(text, func(r rune) bool { return strings.ContainsRune(",;，；、\n", r) })
+	items := strings.FieldsFunc(typed.Clean(text), func(r rune) bool { return strings.ContainsRune(",;\n", r) })
 	items = slices.DeleteFunc(items, func(item string) bool { return typed.Word(item) == "" })
 	if len(items) == 0 {
 		return nil, errs.New(gpuring.ErrInvalid, "-%s names nothing", name)
