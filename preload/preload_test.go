@@ -48,20 +48,31 @@ func needCompiler(t *testing.T) {
 	}
 }
 
-var built sync.Map
+var (
+	built       sync.Map
+	readSources sync.Once
+)
+
+// once runs a command that writes scratch/name, unless that was done, and returns the path.
+func once(t *testing.T, name string, command func(path string) []string) string {
+	t.Helper()
+	needCompiler(t)
+	path := filepath.Join(scratch, name)
+	result, _ := built.LoadOrStore(name, sync.OnceValues(func() ([]byte, error) {
+		words := command(path)
+		return exec.Command(words[0], words[1:]...).CombinedOutput()
+	}))
+	out, err := result.(func() ([]byte, error))()
+	require.NoError(t, err, "%s", out)
+	return path
+}
 
 // compile runs cc once for each name. Arguments are split at spaces, and may be patterns.
 func compile(t *testing.T, name, arguments string) string {
 	t.Helper()
-	needCompiler(t)
-	path := filepath.Join(scratch, name)
-	if _, done := built.Load(name); !done {
-		// Go's test cache knows only of the files that the test itself opens.
-		require.NoError(t, os.CopyFS(t.TempDir(), os.DirFS(".")))
-		run(t, nil, "sh", "-c", `cc -Wall -Wextra -Werror -o "$0" `+arguments, path)
-		built.Store(name, true)
-	}
-	return path
+	return once(t, name, func(path string) []string {
+		return []string{"sh", "-c", `cc -Wall -Wextra -Werror -o "$0" ` + arguments, path}
+	})
 }
 
 const (
@@ -69,7 +80,11 @@ const (
 	caseSources    = " -std=gnu11 testdata/rig.c testdata/waits.c testdata/threads.c testdata/polls.c testdata/processes.c -ldl -lpthread"
 )
 
-func library(t *testing.T) string { return compile(t, "libgpuring-preload.so", "-O2"+librarySources) }
+func library(t *testing.T) string {
+	// Go's test cache knows only of the files that the test itself opens.
+	readSources.Do(func() { require.NoError(t, os.CopyFS(t.TempDir(), os.DirFS("."))) })
+	return compile(t, "libgpuring-preload.so", "-O2"+librarySources)
+}
 
 func cases(t *testing.T) string { return compile(t, "cases", caseSources) }
 
@@ -176,19 +191,32 @@ func TestItNeedsOnlyGlibc228AndExportsNoneOfTheDriversNames(t *testing.T) {
 
 type summary struct {
 	Waits     int
+	Waited    float64 `json:"waited_s"`
 	Slept     float64 `json:"slept_s"`
 	Processes []struct {
 		Slept float64 `json:"slept_s"`
 	}
+	Calls []struct {
+		Call   string
+		Waited float64 `json:"waited_s"`
+	}
+	Stalls, Faults []incident
 }
 
 func gpuring(t *testing.T) string {
-	t.Helper()
-	path := filepath.Join(scratch, "gpuring")
-	if _, done := built.LoadOrStore("gpuring", true); !done {
-		run(t, nil, "go", "build", "-o", path, "../cmd/gpuring")
+	return once(t, "gpuring", func(path string) []string { return []string{"go", "build", "-o", path, "../cmd/gpuring"} })
+}
+
+var interpreter = sync.OnceValue(func() string {
+	out, _ := exec.Command("python3", "-c", "import sys; print(sys.executable)").Output()
+	return strings.TrimSpace(string(out))
+})
+
+func python(t *testing.T) string {
+	if interpreter() == "" {
+		t.Skip("needs python3")
 	}
-	return path
+	return interpreter()
 }
 
 // launched returns a command's output under gpuring run, with the summary after it.
@@ -204,10 +232,7 @@ func launched(t *testing.T, env []string, flags string, command ...string) (outp
 }
 
 func TestPythonPrograms(t *testing.T) {
-	if _, err := exec.LookPath("python3"); err != nil {
-		t.Skip("needs python3")
-	}
-	python := strings.TrimSpace(run(t, nil, "python3", "-c", "import sys; print(sys.executable)"))
+	python := python(t)
 	same := func(t *testing.T, mode string, env ...string) (report string, s summary) {
 		plain := run(t, env, python, "testdata/program.py", mode)
 		output, s := launched(t, env, "", python, "testdata/program.py", mode)

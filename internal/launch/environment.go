@@ -41,9 +41,18 @@ func programEnv(o *options, libraryPath string, m *shared.Memory, more ...string
 		more = append(more, strings.TrimSuffix("ASAN_OPTIONS="+asan+":"+options, ":"))
 	}
 	added := slices.Concat(waitingEnv(o, libraryPath), more, []string{ownPrefix + "MEMORY=" + m.Path, ownPrefix + "TOKEN=" + m.Token})
+	if o.dump != "" {
+		return withVariables(added, ownPrefix, "CUDA_ENABLE_CPU_COREDUMP_ON_EXCEPTION=") // 0 is the old way to say skip_abort
+	}
+	return withVariables(added, ownPrefix)
+}
+
+// withVariables returns this process's environment with some variables set, and without those that begin with a prefix.
+func withVariables(added []string, without ...string) []string {
+	for _, entry := range added {
+		without = append(without, entry[:strings.IndexByte(entry, '=')+1])
+	}
 	return append(slices.DeleteFunc(os.Environ(), func(entry string) bool {
-		name, _, _ := strings.Cut(entry, "=")
-		return strings.HasPrefix(name, ownPrefix) || slices.ContainsFunc(added, func(ours string) bool { return strings.HasPrefix(ours, name+"=") }) ||
-			o.dump != "" && name == "CUDA_ENABLE_CPU_COREDUMP_ON_EXCEPTION" // 0 is the old way to say skip_abort
+		return slices.ContainsFunc(without, func(prefix string) bool { return strings.HasPrefix(entry, prefix) })
 	}), added...)
 }

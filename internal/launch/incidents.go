@@ -2,7 +2,6 @@ package launch
 
 import (
 	"fmt"
-	"os"
 	"strconv"
 	"time"
 
@@ -37,9 +36,9 @@ func (l *launcher) runOnStall(i *watch.Incident) {
 	if len(i.Kernels) > 0 {
 		kernel = i.Kernels[0].Name
 	}
-	env := append([]string{
+	env := withVariables([]string{
 		fmt.Sprint("GPURING_PID=", i.Pid), fmt.Sprint("GPURING_TID=", i.Tid), "GPURING_RANK=" + rank, "GPURING_CALL=" + i.Call, "GPURING_KERNEL=" + kernel,
-	}, os.Environ()...)
+	})
 	l.gathering++
 	finished := func(inTime bool) {
 		if !inTime {

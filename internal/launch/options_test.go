@@ -24,7 +24,7 @@ func TestFlagsAreFixed(t *testing.T) {
 	_, err := parse([]string{"-h"}, &help)
 	require.ErrorIs(t, err, flag.ErrHelp)
 	names := strings.Join(regexp.MustCompile(`(?m)^  -\S+`).FindAllString(help.String(), -1), "")
-	require.Equal(t, "  -json  -metrics  -observe  -plan  -print-env  -quiet  -stall-after  -stall-limit  -trace", names)
+	require.Equal(t, "  -dump  -json  -metrics  -observe  -on-stall  -plan  -polls  -print-env  -quiet  -stall-after  -stall-limit  -trace", names)
 }
 
 func TestFlagsAsPeopleTypeThem(t *testing.T) {
@@ -43,24 +43,27 @@ func TestFlagsAsPeopleTypeThem(t *testing.T) {
 
 func TestBadFlagsNameTheCause(t *testing.T) {
 	for args, want := range map[string]string{
-		"":                        "needs a program",
-		"-quiet --":               "needs a program",
-		"-m model prog":           "not defined: -m",
-		"-json":                   "needs an argument",
-		"-json -- prog":           "-json needs a value",
-		"-trace -quiet prog":      "-trace needs a value",
-		"-json - -trace - prog":   "both name standard output",
-		"-metrics= prog":          "-metrics needs a value",
-		"-metrics 70000 prog":     "no address",
-		"-metrics localhost prog": "no address",
-		"-stall-after 30 prog":    "write it as",
-		"-stall-limit -5s prog":   "-stall-limit",
-		"-stall-limit 1,5s prog":  "-stall-limit",
-		"-plan fast prog":         "fast",
-		"-plan poll prog":         "cannot follow",
-		"-plan auto;rows>=4:auto": "no bands",
-		"-print-env -json x":      "needs the launcher",
-		"-print-env -observe":     "needs the launcher",
+		"":                                "needs a program",
+		"-quiet --":                       "needs a program",
+		"-m model prog":                   "not defined: -m",
+		"-json":                           "needs an argument",
+		"-json -- prog":                   "-json needs a value",
+		"-trace -quiet prog":              "-trace needs a value",
+		"-json - -trace - prog":           "both name standard output",
+		"-metrics= prog":                  "-metrics needs a value",
+		"-metrics 70000 prog":             "no address",
+		"-metrics localhost prog":         "no address",
+		"-stall-after 30 prog":            "write it as",
+		"-stall-limit -5s prog":           "-stall-limit",
+		"-stall-limit 1,5s prog":          "-stall-limit",
+		"-plan fast prog":                 "fast",
+		"-plan poll prog":                 "cannot follow",
+		"-plan auto;rows>=4:auto":         "no bands",
+		"-print-env -json x":              "needs the launcher",
+		"-print-env -dump x":              "needs the launcher",
+		"-dump -- prog":                   "-dump needs a value",
+		"-on-stall x -stall-after 0 prog": "would never run",
+		"-print-env -observe":             "needs the launcher",
 	} {
 		_, err := parse(strings.Fields(args), io.Discard)
 		require.ErrorContains(t, err, want, args)
@@ -92,6 +95,8 @@ func TestRefusedRunChangesNoFile(t *testing.T) {
 		{"/", 126, "is a directory"},
 		{"-json new -trace absent/trace ./my-script", 1, "cannot write the -trace file: open absent/trace: no such file"},
 		{"-json . ./my-script", 1, "cannot write the -json file"},
+		{"-json new -dump old/dumps ./my-script", 1, "cannot write in the -dump folder"},
+		{"-dump 100% ./my-script", 1, "choose one without"},
 		{"-json old -trace ./old ./my-script", 1, "both name"},
 		{"-trace my-script ./my-script", 1, "the program itself"},
 		{"-json old -metrics " + taken.Addr().String() + " ./my-script", 1, "address already in use"},

@@ -147,16 +147,30 @@ func (j *job) witness() int {
 	return children[0] + children[1] - j.program
 }
 
-func TestProgramOutlivesAKilledLauncher(t *testing.T) {
-	j := startPuppet(t, "-trace", filepath.Join(t.TempDir(), "trace"))
-	j.do("attach")
-	witness := j.witness()
-	kill(t, j.launcher, unix.SIGKILL)
-	j.wait()
-	j.do("waits 1", "trace 1", "enter 1", "leave")
-	eventually(t, "the witness has ended", func() bool { return stateOf(witness) == "" || stateOf(witness) == "Z" })
-	j.send("exit 0")
-	require.Empty(t, j.errOut.rest())
+func TestAKilledLauncherTakesTheProgramWithIt(t *testing.T) {
+	gone := func(pid int) func() bool { return func() bool { return stateOf(pid) == "" || stateOf(pid) == "Z" } }
+	for _, twist := range []string{"none", "the witness is dead", "the program has changed its user"} {
+		j := startPuppet(t)
+		witness := j.witness()
+		if twist == "the witness is dead" {
+			kill(t, witness, unix.SIGKILL)
+			eventually(t, twist, gone(witness))
+		} else if twist != "none" && os.Geteuid() == 0 {
+			j.do("become 65534")
+		}
+		kill(t, j.launcher, unix.SIGKILL)
+		j.wait()
+		eventually(t, "the program has ended, with the twist "+twist, gone(j.program))
+		eventually(t, "the witness has ended", gone(witness))
+	}
+}
+
+func TestVariablesThatNameTheLauncherNameTheProgram(t *testing.T) {
+	const script = `export WATCHDOG_PID=$$ LISTEN_PID=$$ SYSTEMD_EXEC_PID=1 OTHER_PID=$$; exec "$@" 3</dev/null`
+	const program = `echo $((WATCHDOG_PID == $$)) $((LISTEN_PID == $$)) $SYSTEMD_EXEC_PID $((OTHER_PID == PPID)); readlink /proc/$$/fd/3`
+	stdout, stderr, status := finish(t, exec.Command("sh", "-c", script, "sh", self, "run", "sh", "-c", program))
+	require.Zero(t, status, stderr)
+	require.Equal(t, "1 1 1 1\n/dev/null\n", stdout)
 }
 
 func TestSignalsArriveWithoutTheWitness(t *testing.T) {
@@ -317,14 +331,14 @@ func TestAsAContainersFirstProcess(t *testing.T) {
 			}
 			// The loop ends when the orphan has been reaped.
 			j := start("sh", "-c", `orphan=$(sh -c 'true & echo $!'); while kill -0 $orphan 2>/dev/null; do sleep 0.01; done; exec `+puppet)
-			j.do("attach", "waits 3")
+			j.do("attach", "waits 3 3000")
 			kill(t, childrenOf(t, j.launcher)[0], unix.SIGTERM)
 			require.Equal(t, 128+15, j.wait().ExitStatus())
-			require.Contains(t, j.errOut.rest(), "3 waits")
+			require.Contains(t, j.errOut.rest(), "waited 3.0 ms")
 
 			j = start("-stall-limit", "50ms", puppet)
 			j.do("attach")
-			j.send("enter 1")
+			j.send("enter")
 			require.Equal(t, 124, j.wait().ExitStatus())
 		})
 	}

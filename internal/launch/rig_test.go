@@ -49,6 +49,7 @@ func TestMain(m *testing.M) {
 	puppet, empty = filepath.Join(folder, "puppet"), filepath.Join(folder, library.Name)
 	must(cc("-Wall", "-Wextra", "-Werror", "-I../../preload/src", "-o", puppet, "testdata/puppet.c"))
 	must(cc("-shared", "-o", empty, "-xc", os.DevNull))
+	must(os.Chmod(folder, 0o755)) // or root would copy the library to where others can read it
 	must(os.Setenv(library.Env, empty))
 	must(os.Setenv("GORACE", "atexit_sleep_ms=0 halt_on_error=1"))
 	m.Run()

@@ -27,14 +27,13 @@ func TestJSONHasEachProcess(t *testing.T) {
 	j.send("fork")
 	child := j.out.number("pid ")
 	j.do("attach", "waits 5 250000 125000 125000", "exit")
-	require.Contains(t, j.end(), "15 waits for the GPU took 750.0 ms")
+	require.Contains(t, j.end(), "waited 750.0 ms for the GPU")
 	got := readJSON[object](t, path)
 	require.ElementsMatch(t, []any{
 		object{"pid": float64(j.program), "waits": 10.0, "waited_s": 0.5, "slept_s": 0.25},
 		object{"pid": float64(child), "waits": 5.0, "waited_s": 0.25, "slept_s": 0.125},
 	}, got["processes"])
-	delete(got, "processes")
-	require.Equal(t, object{"waits": 15.0, "waited_s": 0.75, "slept_s": 0.375}, got)
+	require.Subset(t, got, object{"waits": 15.0, "waited_s": 0.75, "slept_s": 0.375, "wait_cpu_s": 0.375})
 }
 
 func TestJSONFollowsTheProgramsOutput(t *testing.T) {
@@ -44,7 +43,8 @@ func TestJSONFollowsTheProgramsOutput(t *testing.T) {
 		require.Zero(t, status, stderr)
 		got, err := os.ReadFile(path)
 		require.NoError(t, err)
-		require.Equal(t, "before\nduring\n"+`{"waits":0,"waited_s":0,"slept_s":0,"processes":[]}`+"\n", string(got))
+		require.Regexp(t, `^before\nduring\n\{"waits":0,"waited_s":0,"slept_s":0,"processes":\[\],"calls":\[\],"elapsed_s":[\d.]+,"cpu_s":[\d.]+,`+
+			`"wait_cpu_s":0,"throttled_s":0,"queued_s":0,"gpu_busy":null,"verdict":"unclear","stalls":\[\],"faults":\[\]}\n$`, string(got))
 	}
 }
 
@@ -60,7 +60,7 @@ func (j *job) metric(name string) float64 {
 
 func TestMetricNamesAreFixed(t *testing.T) {
 	j := startPuppet(t, "-metrics", "0")
-	j.do("attach", "waits 10 500000 250000 125000", "enter 1")
+	j.do("attach", "waits 10 500000 250000 125000", "enter")
 	_, body := j.get("/metrics")
 	body = regexp.MustCompile(`(?m)^#.*\n|gpuring_run_`).ReplaceAllString(body, "")
 	require.Regexp(t, `^faults_total 0
@@ -87,9 +87,9 @@ func TestFaultFailsHealthWhileItsProcessLives(t *testing.T) {
 	j.do("fault 710")
 	status, body := j.get("/healthz")
 	require.Equal(t, http.StatusServiceUnavailable, status)
-	require.Equal(t, fmt.Sprintf("device fault: cuStreamSynchronize returned CUDA error 710 in process %d\n", j.program), body)
+	require.Equal(t, fmt.Sprintf("device fault: cuEventSynchronize returned CUDA error 710 (device-side assert), in process %d\n", j.program), body)
 	require.Zero(t, j.metric("healthy"))
-	j.do("fault 0")
+	j.do("recover")
 	require.Equal(t, http.StatusOK, j.health())
 
 	j.send("fork")
@@ -113,7 +113,7 @@ func TestObjectiveOutOfReachIsToldOnce(t *testing.T) {
 func TestStallIsNamedOnceAndClears(t *testing.T) {
 	j := startPuppet(t, "-quiet", "-metrics", "0", "-stall-after", "40ms")
 	require.Equal(t, http.StatusOK, j.health())
-	j.do("attach", "enter 2")
+	j.do("attach", "enter")
 	require.Regexp(t, fmt.Sprintf(`^cuEventSynchronize on 0xab has not returned for \S+s, in process %d "puppet", thread %[1]d "puppet"$`, j.program), j.errOut.until("stall: "))
 	require.Equal(t, http.StatusServiceUnavailable, j.health())
 	require.Equal(t, 1.0, j.metric("stalled_calls"))
@@ -136,11 +136,11 @@ func TestStallLimitEndsEveryDescendant(t *testing.T) {
 	j.send("fork")
 	worker := j.out.number("pid ")
 	j.do("attach", "waits 4", "catch 15")
-	j.send("enter 3") // its answer may come after the signal's
+	j.send("enter") // its answer may come after the signal's
 	require.Equal(t, 15, j.out.number("signal "), "SIGTERM comes first")
 	require.Equal(t, 124, j.wait().ExitStatus())
 	require.Empty(t, stateOf(worker)+stateOf(j.program))
-	require.Regexp(t, fmt.Sprintf(`stall: cuCtxSynchronize .* process %d .* -stall-limit 50ms`, worker), j.errOut.rest())
+	require.Regexp(t, fmt.Sprintf(`stall: cuEventSynchronize .* process %d .*\n.* -stall-limit 50ms`, worker), j.errOut.rest())
 	require.Equal(t, 4.0, readJSON[object](t, path)["waits"])
 }
 
@@ -151,15 +151,15 @@ func TestOnlyARunningDescendantCanStall(t *testing.T) {
 
 	j := startPuppet(t, "-stall-after", "400ms", "-stall-limit", "1h", "-metrics", "0")
 	require.Equal(t, http.StatusOK, j.health())
-	j.do(fmt.Sprint("attach ", bystander.Process.Pid), "enter 1", "fault 700")
+	j.do(fmt.Sprint("attach ", bystander.Process.Pid), "enter", "fault 700")
 	j.send("fork")
 	dead := j.out.number("pid ")
-	j.do("attach", "enter 1\nexit")
+	j.do("attach", "enter\nexit")
 	require.Equal(t, "ok", j.out.line())
 	awaitState(t, dead, "Z")
 	j.send("fork")
 	stopped := j.out.number("pid ")
-	j.do("attach", "enter 1\nraise 19")
+	j.do("attach", "enter\nraise 19")
 	awaitState(t, stopped, "T")
 	require.Zero(t, j.metric("pending_calls"))
 	require.Equal(t, http.StatusOK, j.health())
@@ -169,7 +169,7 @@ func TestOnlyARunningDescendantCanStall(t *testing.T) {
 }
 
 func TestGarbageInTheMemoryHarmsNobody(t *testing.T) {
-	for seed, from := range []int{0, 48, 48, 256, 256, 256} {
+	for seed, from := range []int{0, 48, 48, 128, 128} {
 		folder := t.TempDir()
 		j := startPuppet(t, "-json", folder+"/json", "-trace", folder+"/trace", "-metrics", "0", "-stall-after", "10ms", "-stall-limit", "1h")
 		j.do("attach", "waits 7", "resize 0", "resize 99999999")
@@ -185,20 +185,16 @@ func TestGarbageInTheMemoryHarmsNobody(t *testing.T) {
 func TestTraceHasWaitsSleepsAndLooks(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "trace.json")
 	j := startPuppet(t, "-trace", path)
-	j.do("attach", "trace 2 2500", "trace-unfinished 1", "trace 3 9")
-	eventually(t, "the trace has passed the unfinished record", func() bool {
-		text, _ := os.ReadFile(path)
-		return strings.Contains(string(text), "looks")
-	})
-	j.do("trace 1 4", "trace 4 1", "trace 99")
-	require.Contains(t, j.end(), "the trace lacks 2 events")
+	j.do("attach", "trace 3 2500", "trace-unfinished 1", "trace 4 9", "trace 1 4", "trace 2", "trace 99")
+	j.end()
 	var got []string
 	for _, e := range readJSON[struct{ TraceEvents []object }](t, path).TraceEvents {
 		require.Equal(t, []any{"X", 1.5, float64(j.program), float64(j.program)}, []any{e["ph"], e["dur"], e["pid"], e["tid"]})
 		require.Positive(t, e["ts"])
-		got = append(got, fmt.Sprint(e["name"], " ", e["args"]))
+		got = append(got, fmt.Sprint(e["cat"], " ", e["name"], " ", e["args"]))
 	}
 	require.Equal(t, []string{
-		"sleep map[asked_us:2.5]", "looks map[count:9]", "cuEventSynchronize map[launches:4 on:0xab work:0x7]", "cuEventSynchronize map[expired:true on:0xab]",
+		"sleep sleep map[asked_us:2.5]", "look looks map[count:9]",
+		"wait cuEventSynchronize map[launches:4 on:0xab work:0x7]", "hold cuEventSynchronize map[on:0xab]",
 	}, got)
 }

@@ -67,6 +67,7 @@ void queries_after(uint32_t call, word on, bool is_event, int status) {
   }
   own.last = ~on; // a stream may be 0
   own.at = waiter.left = at;
+  waiter.queried = true;
   if (follows && !same && at - (int64_t)LOAD(thread->poll_seen_ns) < GIVEN_UP) return;
 
   uint64_t version = version_of(on, is_event);

@@ -262,8 +262,8 @@ int sleep_program_yields(void) {
   int64_t at = now();
   if (at - last > (slept ? GAP_AFTER_SLEEP : GAP)) first = at;
   if (!thread && at - first >= BRIEF) record_thread();
-  bool between_queries = waiter.since && waiter.call != yield_name && !after_gap(at);
-  slept = thread && !between_queries && look_between_calls(at, yield_name, 0);
+  slept = thread && !waiter.queried && look_between_calls(at, yield_name, 0);
+  waiter.queried = false;
   int result = slept ? 0 : sched_yield();
   waiter.left = last = now();
   return result;

@@ -27,7 +27,8 @@ extern THREAD_LOCAL struct waiter {
   uint64_t on;
   uint64_t work, launches; // what was launched since the last wait: the same hash for the same launches
   int64_t first_launch;
-  bool synced; // since then a synchronisation was brief: the next launch begins new work
+  bool queried; // a query has just found work pending, so a yield is part of that loop
+  bool synced;  // since then a synchronisation was brief: the next launch begins new work
 
   // These are of the current call, or outside one of the current wait.
   int64_t since;  // its start or first look, or 0

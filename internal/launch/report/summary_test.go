@@ -11,45 +11,79 @@ import (
 	"github.com/gpuring/gpuring/internal/launch/watch"
 )
 
-// run is 1,000 waits in the last ten seconds of a minute. Its times are in milliseconds.
-func run(waited, slept, cpu time.Duration) watch.State {
-	const ms = time.Millisecond
-	return watch.State{
-		Totals:  shared.Totals{Waits: 1000, Waited: waited * ms, Slept: slept * ms, CPU: cpu * ms, ByCall: [4]uint64{990, 0, 0, 10}},
-		Elapsed: time.Minute, Active: 10 * time.Second,
+const ms = 1_000_000
+
+// run is 1,000 waits in the last ten seconds of a minute, beside a second of work. Its times are in milliseconds.
+func run(waited, slept, cpu uint64, changes ...func(*watch.State)) watch.State {
+	s := watch.State{
+		Totals:  shared.Totals{Waits: 1000, WaitedNs: waited * ms, SleptNs: slept * ms, CpuNs: cpu * ms},
+		ByCall:  []shared.Waits{{Name: "cuStreamSynchronize", Count: 990, Waited: time.Duration(waited * ms)}, {Name: "cuMemcpy", Count: 10}},
+		Seen:    shared.SeenHook | shared.SeenYield,
+		Elapsed: time.Minute, Active: 10 * time.Second, CPU: time.Duration((cpu + 1000) * ms), Processes: make([]watch.Process, 1),
 	}
+	for _, change := range changes {
+		change(&s)
+	}
+	return s
 }
+
+func busy(share float64) func(*watch.State) { return func(s *watch.State) { s.Busy = &share } }
 
 func TestSummaryOfASaving(t *testing.T) {
 	require.Equal(t, []string{
-		"1000 waits for the GPU (990 on streams, 10 on copies) took 9.00 s in the 10.00 s since its first use",
-		"sleeping saved 7.50 s of CPU (0.75 cores); the waits still used 1.50 s",
-	}, Summary(run(9000, 8000, 1500), false, ""))
+		"ran for 60.00 s, the last 10.00 s of it with the GPU, which was 92% busy",
+		"waited 9.00 s for the GPU: 9.00 s in 990 × cuStreamSynchronize",
+		"used 2.50 s of CPU, 1.50 s of it in waits; sleeping saved 7.50 s (0.75 cores)",
+		"verdict: " + advice[boundByGPU],
+	}, Summary(run(9000, 8000, 1500, busy(0.92)), Run{}))
 }
 
 func TestSummarySaysWhyLittleWasSaved(t *testing.T) {
-	blocking := run(9000, 0, 100)
-	blocking.Seen = shared.SeenBlocking
 	const loaded = shared.SeenLoaded
-	for _, c := range []struct {
+	for want, c := range map[string]struct {
 		state    watch.State
 		observed bool
-		want     string
 	}{
-		{run(30000, 8000, 1500), false, "took 30.00 s, summed over threads, in the 10.00 s"},
-		{run(100, 50, 50), false, "hardly waits"},
-		{run(9000, 100, 8900), false, "too short or too irregular"},
-		{run(9000, 0, 8900), true, "burnt 8.90 s of CPU (0.89 cores): that is the most"},
-		{run(9000, 0, 100), true, "nothing to save"},
-		{blocking, false, "saved 0.0 ms of CPU (0.00 cores); the waits still used 100.0 ms\nsome waits were blocking ones already"},
-		{watch.State{}, false, "never reported"},
-		{watch.State{Seen: loaded}, false, "never loaded CUDA's driver"},
-		{watch.State{Seen: loaded | shared.SeenDriver}, false, "gave the GPU no work"},
-		{watch.State{Seen: loaded | shared.SeenHIP}, false, "HIP, whose waits are left alone"},
-		{watch.State{Seen: loaded | shared.SeenHook, Totals: shared.Totals{Launches: 1}}, false, "finished no wait for it, so there is nothing to save"},
-		{watch.State{Seen: loaded | shared.SeenHook, Stalls: 1}, true, "finished no wait for the GPU\n1 stall"},
-		{watch.State{Seen: loaded | shared.SeenHook, Totals: shared.Totals{Slept: time.Second}}, false, "slept 1.00 s in those that its end cut short"},
+		"30.00 s for the GPU, summed over threads":  {state: run(30000, 8000, 1500)},
+		"hardly waits, so there is nothing to save": {state: run(100, 50, 50)},
+		"too short or too irregular":                {state: run(9000, 100, 8900)},
+		"that is the most (0.89 cores)":             {run(9000, 0, 8900), true},
+		"blocking ones already":                     {state: run(9000, 0, 100, func(s *watch.State) { s.Seen |= shared.SeenBlocking })},
+		"this driver did not call sched_yield":      {run(9000, 0, 8900, func(s *watch.State) { s.UnservedNs = s.CpuNs }), true},
+		"none was saved\nspun for 9.00 s":           {state: run(0, 0, 0, func(s *watch.State) { s.PolledNs = 9000 * ms })},
+		"throttled by a CPU quota for 5.00 s":       {state: run(3000, 2000, 1000, func(s *watch.State) { s.Throttled = 5 * time.Second })},
+		"never reported":                            {},
+		"never loaded CUDA's driver":                {state: watch.State{Seen: loaded}},
+		"made no call":                              {state: watch.State{Seen: loaded | shared.SeenDriver}},
+		"could not be replaced":                     {state: watch.State{Seen: loaded | shared.SeenUnhooked}},
+		"HIP, whose waits are left alone":           {state: watch.State{Seen: loaded | shared.SeenHIP}},
+		"finished no wait for the GPU":              {state: watch.State{Seen: loaded | shared.SeenHook, Elapsed: time.Second}},
 	} {
-		require.Contains(t, strings.Join(Summary(c.state, c.observed, ""), "\n"), c.want)
+		text := strings.Join(Summary(c.state, Run{Observed: c.observed}), "\n")
+		require.Contains(t, text, want)
+		require.Equal(t, strings.Contains(want, "nothing to save"), strings.Contains(text, "nothing to save"), text)
+	}
+}
+
+func TestVerdicts(t *testing.T) {
+	working := func(s *watch.State) { s.CPU += 9 * time.Second }
+	queued := func(s *watch.State) { s.Queued = 5 * time.Second }
+	for name, c := range map[string]struct {
+		state watch.State
+		want  string
+	}{
+		"waiting for a busy GPU":      {run(9000, 8000, 1000, busy(0.95)), boundByGPU},
+		"waiting, with no NVML":       {run(9000, 8000, 1000), boundByGPU},
+		"queued, but the GPU is fed":  {run(9000, 8000, 1000, busy(0.95), queued), boundByGPU},
+		"working, with the GPU idle":  {run(500, 0, 500, busy(0.2), working), boundByCPU},
+		"staging":                     {run(1000, 0, 1000, busy(0.2), working, func(s *watch.State) { s.CopyingNs = 7000 * ms }), boundByCopies},
+		"queued":                      {run(500, 0, 500, busy(0.2), queued), boundByCores},
+		"a server with no requests":   {run(500, 400, 100, busy(0.05)), unclear},
+		"worked only while it loaded": {run(500, 400, 100, busy(0.05), working, func(s *watch.State) { s.CPUBefore = 9 * time.Second }), unclear},
+		"half and half":               {run(5000, 4000, 1000, busy(0.7), working), unclear},
+		"beside a busy neighbour":     {run(100, 0, 100, busy(1), working), unclear},
+		"stalled":                     {run(9000, 8000, 1000, busy(1), func(s *watch.State) { s.StallCount = 1 }), unclear},
+	} {
+		require.Equal(t, c.want, verdictOf(c.state), name)
 	}
 }

@@ -17,7 +17,7 @@ const (
 	SeenUnhooked = 0x80
 
 	nameCall   = 0x1
-	nameGPU    = 0x2
+	NameGPU    = 0x2
 	nameKernel = 0x3
 	nameGraph  = 0x4
 
@@ -99,7 +99,7 @@ type (
 		Kind    uint32
 		Call    uint32
 	}
-	header struct {
+	Header struct {
 		Magic         uint64
 		Token         [32]uint8
 		TraceRecords  uint64

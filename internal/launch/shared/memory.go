@@ -40,13 +40,13 @@ type Memory struct {
 	// Created is when it was made, on the clock of Now.
 	Created time.Duration
 
-	header *header
+	header *Header
 	trace  []Span
 }
 
 // New makes the memory, with room for a power of two of trace records, or for none.
 func New(traceRecords int) (*Memory, error) {
-	size := int(unsafe.Sizeof(header{})) + traceRecords*int(unsafe.Sizeof(Span{}))
+	size := int(unsafe.Sizeof(Header{})) + traceRecords*int(unsafe.Sizeof(Span{}))
 	// Not Getpid: /proc may be that of another PID namespace.
 	self, err := os.Readlink("/proc/self")
 	if err != nil {
@@ -66,9 +66,9 @@ func New(traceRecords int) (*Memory, error) {
 	if err != nil {
 		return nil, errs.New(gpuring.ErrIO, "cannot make the memory to share with the program (-print-env needs none): %w", err)
 	}
-	m := &Memory{Path: fmt.Sprintf("/proc/%s/fd/%d", self, fd), Token: rand.Text(), Created: Now(), header: (*header)(unsafe.Pointer(&bytes[0]))}
+	m := &Memory{Path: fmt.Sprintf("/proc/%s/fd/%d", self, fd), Token: rand.Text(), Created: Now(), header: (*Header)(unsafe.Pointer(&bytes[0]))}
 	if traceRecords > 0 {
-		m.trace = unsafe.Slice((*Span)(unsafe.Pointer(&bytes[unsafe.Sizeof(header{})])), traceRecords)
+		m.trace = unsafe.Slice((*Span)(unsafe.Pointer(&bytes[unsafe.Sizeof(Header{})])), traceRecords)
 	}
 	m.header.Magic = magic
 	m.Token = m.Token[:copy(m.header.Token[:len(m.header.Token)-1], m.Token)]

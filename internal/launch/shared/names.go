@@ -38,7 +38,7 @@ func (m *Memory) Call(index uint32) string {
 
 // GPU returns a GPU's UUID as nvidia-smi writes it, or "".
 func (m *Memory) GPU(index uint32) string {
-	id, _ := m.text(index, nameGPU)
+	id, _ := m.text(index, NameGPU)
 	if len(id) != 16 {
 		return ""
 	}
@@ -130,7 +130,7 @@ func (m *Memory) Waits() (calls, gpus []Waits) {
 		case n.Count == 0 || n.Nanoseconds > most:
 		case n.Kind == nameCall:
 			calls = add(calls, m.Call(i), n)
-		case n.Kind == nameGPU:
+		case n.Kind == NameGPU:
 			gpus = add(gpus, m.GPU(i), n)
 		}
 	}

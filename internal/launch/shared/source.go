@@ -22,7 +22,7 @@ const (
 	SeenUnhooked = C.SEEN_UNHOOKED
 
 	nameCall   = C.NAME_CALL
-	nameGPU    = C.NAME_GPU
+	NameGPU    = C.NAME_GPU
 	nameKernel = C.NAME_KERNEL
 	nameGraph  = C.NAME_GRAPH
 
@@ -42,5 +42,5 @@ type (
 	Process C.struct_shared_process
 	Thread  C.struct_shared_thread
 	Span    C.struct_shared_trace
-	header  C.struct_shared
+	Header  C.struct_shared
 )

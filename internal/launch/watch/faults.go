@@ -32,7 +32,9 @@ type fault struct {
 }
 
 func (w *Watcher) report(f *fault) {
-	f.reported = true
+	if f.reported = true; f.GPU != nil {
+		f.GPU = w.gpu(f.GPU.UUID, f.GPU.Index) // more may be known by now
+	}
 	w.state.FaultCount++
 	w.add(&w.faults, f.Incident)
 }
