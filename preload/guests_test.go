@@ -109,6 +109,50 @@ func TestPluginsAreServedAndKeepWhatIsTheirs(t *testing.T) {
 	}
 }
 
+// A small driver of the test's own calls back, takes many arguments, and waits in a fill.
+func TestHooksPassArgumentsStacksAndExceptionsThrough(t *testing.T) {
+	dir := t.TempDir()
+	require.NoError(t, os.Rename(build(t, `cc -shared -fPIC -o "$0" "$1"`, `#include <sched.h>
+		int cuInit(void) { return 0; }
+		int cuCall(void (*f)(void)) { return f(), 0; }
+		long cuWide(int a, float x, int b, int c, int d, int e, double y, int f, int g, int h, int i, int j, int k, int l, int m, int n, int o, long p) {
+		  return a + b + c + d + e + f + g + h + i + j + k + l + m + n + o + p + (long)(x * y);
+		}
+		int cuLaunchKernel(void) { return 0; }
+		int cuMemsetD32_v2(void) { for (int i = 0; i < 3; i++) sched_yield(); return 0; }`), dir+"/libcuda.so.1"))
+	require.NoError(t, os.Rename(build(t, `cc -shared -fPIC -o "$0" "$1"`,
+		`double cuSum(double a, double b, double c, double d, double e) { return a + b + c + d + e; }`), dir+"/libcuda_plugin.so"))
+	program := build(t, `g++ -U_GNU_SOURCE -O1 -x c++ -o "$0" "$1" -Wl,-z,now -l:libcuda.so.1 -lcuda_plugin -L`+dir, `#include <cstdio>
+		#include <sys/mman.h>
+		#include <ucontext.h>
+		extern "C" { int cuInit(), cuCall(void (*)()), cuLaunchKernel(), cuMemsetD32_v2(); double cuSum(double, double, double, double, double);
+		  long cuWide(int, float, int, int, int, int, double, int, int, int, int, int, int, int, int, int, int, long); }
+		static int status = 1;
+		int main() {
+		  printf("%ld %g\n", cuWide(1, 2.5, 2, 3, 4, 5, 4, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 1L << 40), cuSum(1, 2, 3, 4, 5));
+		  try { cuCall([] { throw 1; }); } catch (int) { puts("caught"); }
+		  for (int i = 0; i < 200; i++) cuLaunchKernel();
+		  for (int i = 0; i < 200; i++) cuLaunchKernel(), cuMemsetD32_v2();
+		  ucontext_t caller, fiber; // its stack ends at a page that cannot be read
+		  getcontext(&fiber);
+		  fiber.uc_stack = {mmap(0, 2 << 16, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 0, 1 << 16};
+		  mprotect(fiber.uc_stack.ss_sp, 1 << 16, PROT_READ | PROT_WRITE);
+		  fiber.uc_link = &caller;
+		  makecontext(&fiber, [] { status = cuInit(); }, 0);
+		  return swapcontext(&caller, &fiber) || status;
+		}`)
+	s := unchanged(t, []string{"LD_LIBRARY_PATH=" + dir}, program)
+	require.Len(t, s.Calls, 1, "the calls after the exception are seen")
+	trace, _ := launched(t, []string{"LD_LIBRARY_PATH=" + dir}, "-quiet -trace -", program)
+	assert.Contains(t, trace, `"name":"cuMemsetD32","cat":"wait"`)
+	assert.NotContains(t, trace, `"cat":"hold"`, "a fill that waits is not behind a full queue")
+}
+
+func TestAProgramWithNoGPUMapsOnePageOfTheLaunchers(t *testing.T) {
+	output, _ := launched(t, nil, "-quiet -trace /dev/null", "awk", "/memfd:gpuring/ { getline; print $2 }", "/proc/self/smaps")
+	assert.Equal(t, fmt.Sprintln(os.Getpagesize()/1024), output)
+}
+
 func TestNoLoaderLockIsTakenAtALookupAForkOrAnExit(t *testing.T) {
 	// One thread holds the lock on the list of objects from start to end.
 	program := build(t, `cc -o "$0" "$1" -ldl -pthread`, `#include <dlfcn.h>

@@ -227,6 +227,17 @@ func TestALockedProcessIsNoStall(t *testing.T) {
 	a.await("it is a stall once unlocked", func() bool { return !a.healthy() })
 }
 
+func TestAStallInAPIDNamespaceIsSeen(t *testing.T) {
+	if exec.Command("unshare", "-pf", "true").Run() != nil {
+		t.Skip("needs root")
+	}
+	t.Parallel()
+	a := startActor(t, nil, "-stall-limit", "1s")
+	a.send("os.execlp('unshare', 'unshare', '-pf', '--kill-child', sys.executable, __file__, 'start(); gate(); sync()')")
+	status, _ := a.end()
+	require.Equal(t, 124, status)
+}
+
 func TestRanksThatAreStuckAreToldFromThoseThatAreNot(t *testing.T) {
 	t.Parallel()
 	a := startActor(t, nil, "-stall-limit", "1s")
@@ -373,5 +384,5 @@ func TestSummaryJSONAndMetricsAgree(t *testing.T) {
 		sum += c.Waited
 	}
 	require.InDelta(t, s.Waited, sum, 1e-9)
-	require.Regexp(t, `waited \S+ m?s for the GPU: .*in 1 × `+s.Calls[0].Call, a.stderr())
+	require.Regexp(t, `waited \S+ m?s: .*in 1 × `+s.Calls[0].Call, a.stderr())
 }

@@ -15,7 +15,7 @@ func (l *launcher) Alive(pid int) bool                         { return l.child.
 func (l *launcher) CPU() time.Duration                         { return l.child.CPU() }
 func (l *launcher) Throttled() time.Duration                   { return sys.Throttled() }
 func (l *launcher) GPU(uuid string) (nvidia.Usage, bool)       { return l.gpus.Usage(uuid) }
-func (l *launcher) Dumped(pid int) bool                        { return !l.dumped[pid] && l.dumps.Has(pid) }
+func (l *launcher) Dump(pid int) (written, asked bool)         { return l.dumps.Has(pid), l.triggered[pid] }
 
 // Warn never blocks: while nobody reads standard error, warnings past a few hundred are dropped.
 func (l *launcher) Warn(message string) {
@@ -25,9 +25,9 @@ func (l *launcher) Warn(message string) {
 	}
 }
 
-// lockPatience is how long the driver may take to say whether a process is locked. One that hangs
-// says no, and is not asked again until it has answered.
-const lockPatience = 2 * time.Second
+// lockPatience is how long the driver may take to say whether a process is locked, its start in this process
+// included. One that hangs says no, and is not asked again until it has answered.
+const lockPatience = 15 * time.Second
 
 // Locked knows an answer only during the look that follows it.
 func (l *launcher) Locked(pid int) (locked, known bool) {

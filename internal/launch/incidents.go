@@ -54,7 +54,6 @@ func (l *launcher) runOnStall(i *watch.Incident) {
 
 // readDump waits for the driver to finish a process's dump, and names the kernel.
 func (l *launcher) readDump(i *watch.Incident) {
-	l.dumped[i.Pid] = true
 	l.gathering++
 	go func(pid int) {
 		var grids []dump.Grid
@@ -103,12 +102,13 @@ func (l *launcher) end(overdue []*watch.Incident) {
 	l.Warn(fmt.Sprintf("%s in process %d is past -stall-limit %v, so the program is ended", overdue[0].Call, overdue[0].Pid, l.stallLimit))
 	l.afterGathering(func() {
 		for _, i := range overdue {
-			if l.dumps == "" || l.dumped[i.Pid] {
+			if l.dumps == "" || l.triggered[i.Pid] {
 				continue
 			}
 			if err := l.dumps.Trigger(i.Pid); err != nil {
 				l.Warn(fmt.Sprintf("process %d gives no dump: %v", i.Pid, err))
 			} else {
+				l.triggered[i.Pid] = true
 				l.readDump(i)
 			}
 		}

@@ -51,7 +51,7 @@ func Main(args []string, stdout, stderr io.Writer) (status int, err error) {
 		return 0, err
 	}
 	l := &launcher{options: o, stderr: stderr, messages: make(chan string, 256), ended: make(chan struct{})}
-	l.examined, l.dumped, l.asking, l.locked = map[int]bool{}, map[int]bool{}, map[int]bool{}, map[int]bool{}
+	l.examined, l.triggered, l.asking, l.locked = map[int]bool{}, map[int]bool{}, map[int]bool{}, map[int]bool{}
 	if err := l.start(); err != nil {
 		l.jsonFile.abandon()
 		l.traceFile.abandon()
@@ -83,12 +83,12 @@ type launcher struct {
 	ended    chan struct{} // closed once the stall limit has ended the program
 
 	// These are the loop's.
-	watcher          *watch.Watcher
-	ending           bool // the stall limit was passed, or the program has ended
-	gathering        int  // commands that run, and dumps that are being read
-	afterwards       func()
-	examined, dumped map[int]bool // the processes for which -on-stall was run; whose dump is read
-	asking, locked   map[int]bool
+	watcher             *watch.Watcher
+	ending              bool // the stall limit was passed, or the program has ended
+	gathering           int  // commands that run, and dumps that are being read
+	afterwards          func()
+	examined, triggered map[int]bool // the processes for which -on-stall was run; which were asked for a dump
+	asking, locked      map[int]bool
 }
 
 // start checks all that can be checked before the program runs, and starts it.

@@ -27,7 +27,7 @@ func TestJSONHasEachProcess(t *testing.T) {
 	j.send("fork")
 	child := j.out.number("pid ")
 	j.do("attach", "waits 5 250000 125000 125000", "exit")
-	require.Contains(t, j.end(), "waited 750.0 ms for the GPU")
+	require.Contains(t, j.end(), "waited 750.0 ms")
 	got := readJSON[object](t, path)
 	require.ElementsMatch(t, []any{
 		object{"pid": float64(j.program), "waits": 10.0, "waited_s": 0.5, "slept_s": 0.25},

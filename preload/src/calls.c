@@ -1,5 +1,10 @@
 #include "calls.h"
 
+#include <stdarg.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#include <unwind.h>
+
 #include "faults.h"
 #include "kernels.h"
 #include "queries.h"
@@ -21,12 +26,16 @@ static THREAD_LOCAL struct {
   uint64_t serial;
   uint64_t capture; // captures_ended plus 1, as it was when the thread began one
   bool knows_gpu;
+  struct _pthread_cleanup_buffer *cleanup; // of the call that it is in
+  word readable;                           // a page above a caller's frame
 } own;
 
 static uint64_t captures_ended;
+static word last_stream; // that got a launch
 static bool launches_block; // each launch waits for its kernel
 
 // Hook n is a few instructions that put n into the fifth floating-point argument, and jump to enter.
+// UCX hooks a function by moving its first instructions, and knows how to move these.
 enum { THUNK_BYTES = 16 };
 HIDDEN extern char calls_thunks[];
 _Static_assert(LENGTH(hooks) == 3072, "as many as there are thunks");
@@ -39,8 +48,7 @@ __asm__(".pushsection .text\n"
         ".set number, 0\n"
         ".rept 3072\n"
 #ifdef __x86_64__
-        "  endbr64\n"
-        "  mov $number, %r11d\n"
+        "  mov $number, %eax\n"
         "  jmp 1f\n"
 #else
         "  hint 34\n" // bti c
@@ -51,7 +59,7 @@ __asm__(".pushsection .text\n"
         "  .set number, number + 1\n"
         ".endr\n"
 #ifdef __x86_64__
-        "1: movd %r11d, %xmm4\n"
+        "1: movd %eax, %xmm4\n"
         "  jmp calls_enter\n"
 #else
         "1: fmov s4, w16\n"
@@ -93,13 +101,13 @@ void *calls_add(int driver, const char *symbol, void *real) {
   const struct row *row = rows;
   while (!fits(row->symbol, symbol)) row++;
   struct hook *h = row->kind == NO_HOOK ? NULL : place_of(driver, real);
-  if (h) *h = (struct hook){real, symbol, row, 0, (uint8_t)driver, row->kind, (int8_t)row->argument};
+  enum kind kind = row->kind == FILL && strstr(symbol, "Async") ? QUEUE : row->kind;
+  if (h) *h = (struct hook){real, symbol, row, 0, (uint8_t)driver, kind, (int8_t)row->argument};
   return calls_hook_of(driver, real);
 }
 
 static SELDOM void first_call(struct hook *h) {
-  bool may_compile = h->kind == COMPILE || h->kind == GET_KERNEL || h->kind == GET_FUNCTION || h->kind == INSTANTIATE ||
-                     h->kind == LAUNCH || h->kind == LAUNCH_CONFIG;
+  bool may_compile = h->kind >= COMPILE || h->kind == LAUNCH || h->kind == LAUNCH_CONFIG;
   record_seen(SEEN_HOOK);
   STORE(h->call, CALL_ANY | record_name(NAME_CALL, h->symbol, strcspn(h->symbol, "_")) | (may_compile ? CALL_MAY_COMPILE : 0));
 }
@@ -128,7 +136,7 @@ struct call {
   struct driver *driver;
   word *a;
   word launched;     // a kernel or graph,
-  int name;          // and its name, or -1
+  int name;          // and its name, or UNSEEN
   uint64_t launches; // that came before a synchronisation
 };
 
@@ -146,6 +154,7 @@ static inline void before_launch(struct call *c, word what, unsigned x, unsigned
   struct waiter *w = &waiter;
   use_context(c, IN_QUEUING);
   c->name = kernels_find(c->launched = what);
+  if (kernels_unasked(c->name)) c->name = kernels_name(c->driver, what);
   STORE(thread->kernel, c->name > 0 ? (uint32_t)c->name : 0);
   if (is_captured()) return;
   if (w->synced || !w->launches) {
@@ -178,9 +187,11 @@ static inline void before(struct call *c) {
   case RECORD:
     use_context(c, IN_QUEUING);
     break;
+  case SYNC_STREAM:
   case SYNC:
     use_context(c, IN_SYNC);
     break;
+  case FILL:
   case QUERY_EVENT:
   case QUERY_STREAM:
     use_context(c, IN_CALL);
@@ -193,17 +204,31 @@ static inline void before(struct call *c) {
   }
 }
 
-static inline void note_work(word event) {
-  if (LOAD(queries_pending)) queries_note_work(event);
+static inline word stream_of(const struct call *c) { return c->hook->argument == NONE && c->hook->kind != LAUNCH_CONFIG ? ANY : waiter.on; }
+
+static inline void note_work(const struct call *c) {
+  if (!LOAD(queries_pending)) return;
+  if (c->hook->kind != RECORD) queries_note_work(stream_of(c));
+  if (c->hook->kind == RECORD || c->hook->kind == LAUNCH_GRAPH) queries_note_record(c->hook->kind == RECORD ? waiter.on : ANY);
 }
 
 static inline void after_launch(struct call *c) {
-  bool graph = c->hook->kind == LAUNCH_GRAPH;
-  if (c->name < 0) c->name = graph ? 0 : (int)kernels_ask(c->driver, c->launched);
+  if (c->name == UNSEEN) c->name = c->hook->kind == LAUNCH_GRAPH ? 0 : kernels_name(c->driver, c->launched);
   if (is_captured()) return;
   STORE(process->recent[ADD(process->totals.launches, 1) % SHARED_RECENT], (uint32_t)c->name);
+  if (LOAD(last_stream) != waiter.on) STORE(last_stream, waiter.on);
   if (waiter.looked && !launches_block) ADD(process->totals.holds, 1);
-  note_work(graph ? ANY_EVENT : NO_EVENT);
+  note_work(c);
+}
+
+// Work has ended well. It is taken to include the last launch, unless it is known to be another stream's.
+static inline void after_finish(const struct call *c) {
+  enum { LEGACY = 1 };
+  word last = LOAD(last_stream), on = c->hook->kind == SYNC || c->hook->kind == QUERY_EVENT ? ANY : stream_of(c);
+  if (on == ANY || on == last || (on | last) == LEGACY) STORE(process->settled, c->launches);
+  if (c->hook->kind == QUERY_EVENT || c->hook->kind == QUERY_STREAM) return;
+  record_finished(waiter.since);
+  faults_clear(LOAD(thread->gpu), waiter.since);
 }
 
 // A copy synchronises if it is to pageable memory, or to any host memory with no stream given.
@@ -233,17 +258,22 @@ static SELDOM void after_rare_success(const struct call *c) {
   case RELEASE:
   case RESET:
     if (c->hook->kind == RELEASE && c->driver->cuDevicePrimaryCtxGetState) c->driver->cuDevicePrimaryCtxGetState((int)a[0], &flags, &active);
-    if (!active) faults_clear();
+    if (!active) faults_clear((uint32_t)a[0] + 1, now());
+    own.knows_gpu = false;
+    break;
+  case DESTROY:
+    faults_clear(LOAD(thread->gpu), now());
     own.knows_gpu = false;
     break;
   case BEGIN_CAPTURE:
     own.capture = LOAD(captures_ended) + 1;
     break;
-  case GET_KERNEL:
-    kernels_note(*(word *)a[0], record_name(NAME_KERNEL, (char *)a[2], strlen((char *)a[2])));
-    break;
   case GET_FUNCTION:
-    if (kernels_find(a[1]) >= 0) kernels_note(*(word *)a[0], (uint32_t)kernels_find(a[1]));
+  case GET_KERNEL:
+    kernels_note(*(word *)a[0], c->hook->kind == GET_KERNEL ? UNASKED_KERNEL : UNASKED_FUNCTION);
+    break;
+  case KERNEL_TO_FUNCTION:
+    kernels_note(*(word *)a[0], kernels_find(a[1]) == UNSEEN ? UNASKED_FUNCTION : kernels_name(c->driver, a[1]));
     break;
   case INSTANTIATE:
   case UPDATE:
@@ -257,8 +287,11 @@ static inline bool after(struct call *c, int status) {
   if (kind == END_CAPTURE) ADD(captures_ended, 1);
   if (kind == INIT) faults_note_init(waiter.call, status);
   if (status != OK) {
-    if (status != NOT_READY) faults_note_failure(waiter.call, status);
-    return kind == SYNC;
+    if (status != NOT_READY && faults_is_fatal(status)) {
+      if (!own.knows_gpu && kind != INIT) find_gpu(c->driver);
+      faults_note(waiter.call, status);
+    }
+    return kind == SYNC || kind == SYNC_STREAM;
   }
   switch (kind) {
   case LAUNCH:
@@ -267,20 +300,22 @@ static inline bool after(struct call *c, int status) {
     after_launch(c);
     return false;
   case QUEUE:
+  case FILL:
   case RECORD:
-    note_work(kind == RECORD ? waiter.on : NO_EVENT);
+    note_work(c);
     return false;
   case COPY:
   case COPY_BACK:
   case COPY_ANY:
   case COPY_SHAPE:
-    note_work(NO_EVENT);
+    note_work(c);
     if (!copy_synchronised(c)) return false;
     // fall through
+  case SYNC_STREAM:
   case SYNC:
   case QUERY_EVENT:
   case QUERY_STREAM:
-    faults_note_finished(c->launches, waiter.since);
+    after_finish(c);
     return kind != QUERY_EVENT && kind != QUERY_STREAM;
   case SWITCH:
   case FLAGS:
@@ -297,9 +332,10 @@ static inline bool after(struct call *c, int status) {
 static inline void leave(void) {
   waiter.in = NO_CALL;
   STORE(thread->call, 0);
+  own.cleanup = NULL;
 }
 
-// A signal's handler has jumped out of the call, or the thread was cancelled.
+// A jump or an exception has left the call, or the thread was cancelled.
 static void abandon(void *unused) {
   (void)unused;
   if (!thread) first_call_of_thread();
@@ -308,11 +344,46 @@ static void abandon(void *unused) {
   leave();
 }
 
-HIDDEN __attribute__((hot, used)) word calls_enter(word a0, word a1, word a2, word a3, word a4, word a5, word a6, word a7, word a8,
-                                                  word a9, word a10, word a11, word a12, word a13, word a14, word a15, double f0,
-                                                  double f1, double f2, double f3, float number) {
-  word a[] = {a0, a1, a2, a3, a4, a5, a6, a7, a8, a9, a10, a11, a12, a13, a14, a15};
-  struct hook *h = &hooks[(union { float bits; uint32_t number; }){number}.number];
+// The unwinder calls this as an exception passes calls_enter. The compiler's own would need libgcc_s in every process.
+HIDDEN __attribute__((used)) _Unwind_Reason_Code calls_unwound(int version, _Unwind_Action actions) {
+  (void)version;
+  if (actions == _UA_CLEANUP_PHASE && own.cleanup) _pthread_cleanup_pop(own.cleanup, 1);
+  return _URC_CONTINUE_UNWIND;
+}
+
+// Returns how many of so many words can be read from a caller's frame up. On a small stack of the program's own
+// making, the next page may not be there. The kernel tells, by how it refuses a bad call that reads it.
+static inline size_t readable_words(word from, size_t words) {
+  word page = (from + words * sizeof(word) - 1) & -(word)4096;
+  if (page < from || page == own.readable) return words;
+  KEEP_ERRNO;
+  if (syscall(SYS_rt_sigprocmask, -1, page, NULL, 8) < 0 && errno == EFAULT) return (page - from) / sizeof(word);
+  own.readable = page;
+  return words;
+}
+
+#ifdef __x86_64__
+#define IN_REGISTERS(each) each a0, each a1, each a2, each a3, each a4, each a5
+#define ON_STACK(arguments) arguments->overflow_arg_area
+#else
+#define IN_REGISTERS(each) each a0, each a1, each a2, each a3, each a4, each a5, each a6, each a7
+#define ON_STACK(arguments) arguments.__stack
+#endif
+
+HIDDEN __attribute__((hot, used, no_sanitize("address", "thread"))) word calls_enter(IN_REGISTERS(word), double f0, double f1, double f2,
+                                                                                     double f3, double number, ...) {
+#ifdef __GCC_HAVE_DWARF2_CFI_ASM
+  __asm__(".cfi_personality 0x1b, calls_unwound");
+#endif
+  enum { REGISTERS = sizeof((word[]){IN_REGISTERS()}) / sizeof(word), STACKED = 16 - REGISTERS };
+  word a[16] = {IN_REGISTERS()};
+  va_list rest;
+  va_start(rest, number);
+  const volatile word *stacked = ON_STACK(rest);
+  va_end(rest);
+  size_t readable = readable_words((word)stacked, STACKED);
+  for (size_t i = 0; i < readable; i++) a[REGISTERS + i] = stacked[i]; // a sanitizer's memcpy would object
+  struct hook *h = &hooks[(union { double bits; uint64_t number; }){number}.number];
   struct call c = {.hook = h, .driver = &drivers[h->driver], .a = a};
   struct _pthread_cleanup_buffer cleanup;
   word on = h->argument == NONE || h->kind == FLAGS ? 0 : a[h->argument];
@@ -326,7 +397,7 @@ HIDDEN __attribute__((hot, used)) word calls_enter(word a0, word a1, word a2, wo
     if (!LOAD(h->call)) first_call(h);
     if (is_query) queries_before(LOAD(h->call) & CALL_NAME, on);
     else if (waiter.since) sleep_end(false);
-    _pthread_cleanup_push(&cleanup, abandon, NULL);
+    _pthread_cleanup_push(own.cleanup = &cleanup, abandon, NULL);
     waiter.in = IN_CALL;
     waiter.call = LOAD(h->call) & CALL_NAME;
     STORE(thread->on, waiter.on = on);

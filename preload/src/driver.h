@@ -18,6 +18,7 @@ enum { OK = 0, NO_DEVICE = 100, NOT_READY = 600 };
   X(cuDevicePrimaryCtxSetFlags_v2, int, unsigned)                          \
   X(cuPointerGetAttributes, unsigned, const int *, unsigned **, word)      \
   X(cuFuncGetName, const char **, word)                                    \
+  X(cuKernelGetName, const char **, word)                                  \
   X(cuGraphGetNodes, word, word *, size_t *)                               \
   X(cuGraphNodeGetType, word, int *)                                       \
   X(cuGraphKernelNodeGetParams_v2, word, void *)                           \
@@ -30,10 +31,10 @@ struct driver {
   uint32_t gpus[SHARED_GPUS]; // their names
 
   // See flags.c.
-  pthread_mutex_t flags_lock;
   struct asked {
     word context;
     unsigned schedule;
+    unsigned sets_begun, sets_ended, setting; // of a device: the program's calls that set its flags, and the last one's
   } asked[1024];
 };
 

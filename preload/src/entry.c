@@ -35,8 +35,8 @@ static void start(void) {
   const char *level = getenv("GPURING_DEBUG");
   debug = level && *level && strcmp(level, "0");
   sleep_read_settings();
-  record_open();
-  say("the library is loaded, and %s", shared ? "reports to the launcher" : "has no launcher to report to");
+  bool found = record_open();
+  say("the library is loaded, and %s", found ? "reports to the launcher" : "has no launcher to report to");
   if (!settings.polls) return;
   record_prepare();
   sleep_prepare();
@@ -77,6 +77,8 @@ static void rebind_import(const struct object *o, const char *symbol, void **pla
 
 static void rebind_object(const struct object *o, void *context) { objects_each_import(o, rebind_import, context); }
 
+static bool is_function(const Elf64_Sym *s) { return s->st_shndx != SHN_UNDEF && ELF64_ST_TYPE(s->st_info) == STT_FUNC; }
+
 // Returns how many functions have a hook now, or -1.
 static int replace_exports(const struct object *o, int driver) {
   size_t count = objects_count_symbols(o);
@@ -84,7 +86,7 @@ static int replace_exports(const struct object *o, int driver) {
   if (!objects_unprotect(o, o->symbols, count * sizeof *o->symbols, true)) return -1;
   for (Elf64_Sym *s = o->symbols; s < o->symbols + count; s++) {
     const char *name = o->names + s->st_name;
-    if (s->st_shndx == SHN_UNDEF || ELF64_ST_TYPE(s->st_info) != STT_FUNC || !begins(name, "cu") || name[2] < 'A' || name[2] > 'Z') continue;
+    if (!is_function(s) || !begins(name, "cu") || name[2] < 'A' || name[2] > 'Z') continue;
     void *hook = calls_add(driver, name, (void *)(o->base + s->st_value));
     if (hook) STORE(s->st_value, (uintptr_t)hook - o->base);
     hooked += hook != NULL;
@@ -123,18 +125,24 @@ static void hook_driver(const Elf64_Dyn *dynamic) {
       s.bound, s.yields ? "imports" : "does not import");
 }
 
-// libcuda.so.1 or libcuda_real.so, but not libcudart.so.
-static bool named_like_the_driver(const char *name) { return begins(name, "libcuda") && strchr("._-", name[strlen("libcuda")]); }
+// Its name is like libcuda.so.1 or libcuda_real.so, but not libcudart.so, and it has cuInit.
+static bool is_the_driver(const struct object *o) {
+  if (!begins(o->soname, "libcuda") || !strchr("._-", o->soname[strlen("libcuda")])) return false;
+  for (const Elf64_Sym *s = o->symbols, *end = s + objects_count_symbols(o); s < end; s++) {
+    if (is_function(s) && !strcmp(o->names + s->st_name, "cuInit")) return true;
+  }
+  return false;
+}
 
 // The _init of every library calls __gmon_start__ if that exists, for gprof's sake: once the library is relocated, and
 // before its constructors. It is the one way to learn of a load that does not stand in front of dlopen.
 static void object_loaded(void) {
   KEEP_ERRNO;
   struct object o;
-  if (!environ || !objects_find(__builtin_return_address(0), &o)) return;
+  if ((!started && !environ) || !objects_find(__builtin_return_address(0), &o)) return;
   start();
   if (begins(o.soname, "libamdhip64")) record_seen(SEEN_HIP);
-  if (named_like_the_driver(o.soname)) {
+  if (is_the_driver(&o)) {
     hook_driver(o.dynamic);
   } else if (settings.polls && o.dynamic != _DYNAMIC) {
     struct search s = {.dynamic = o.dynamic};

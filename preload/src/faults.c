@@ -1,7 +1,7 @@
 #include "faults.h"
 
 // The first fault stands: every call after it fails too.
-static void note(uint32_t call, int status) {
+void faults_note(uint32_t call, int status) {
   struct shared_fault *f = &process->fault;
   if (__atomic_exchange_n(&f->broken, 1, __ATOMIC_ACQ_REL)) return;
   STORE(f->status, (uint32_t)status);
@@ -13,14 +13,19 @@ static void note(uint32_t call, int status) {
   STORE(f->when, (uint64_t)now());
 }
 
-void faults_clear(void) { STORE(process->fault.broken, 0); }
+// 999 has harmless causes too, and then later work ends well.
+void faults_clear(uint32_t gpu, int64_t since) {
+  struct shared_fault *f = &process->fault;
+  if (LOAD(f->broken) && LOAD(f->when) < (uint64_t)since && (!LOAD(f->gpu) || LOAD(f->gpu) == gpu)) STORE(f->broken, 0);
+}
 
-void faults_note_failure(uint32_t call, int status) {
+bool faults_is_fatal(int status) {
   switch (status) {
   case 214: case 220: case 226: case 700: case 702: case 710: case 714: case 715:
   case 716: case 717: case 718: case 719: case 721: case 810: case 911: case 999:
-    note(call, status);
+    return true;
   }
+  return false;
 }
 
 // Finding no device is a fault if the run has had one, unless CUDA_VISIBLE_DEVICES may have hidden it.
@@ -32,16 +37,8 @@ void faults_note_init(uint32_t call, int status) {
   if (status == OK) {
     if (name) ADD(shared->names[name].count, 1);
     STORE(shared->device_ns, (uint64_t)now());
-    if (LOAD(process->fault.call) == call) faults_clear();
+    if (LOAD(process->fault.call) == call) faults_clear(0, now());
   } else if (status == NO_DEVICE && LOAD(shared->device_ns)) {
-    if (!visible || names_the_first || (name && LOAD(shared->names[name].count))) note(call, status);
+    if (!visible || names_the_first || (name && LOAD(shared->names[name].count))) faults_note(call, status);
   }
-}
-
-// That shows that its GPU works, whatever some call said before: 999 has harmless causes too.
-void faults_note_finished(uint64_t launches, int64_t since) {
-  struct shared_fault *f = &process->fault;
-  if (LOAD(process->settled) != launches) STORE(process->settled, launches);
-  if (!LOAD(f->broken) || LOAD(f->when) >= (uint64_t)since) return;
-  if (!LOAD(f->gpu) || LOAD(f->gpu) == LOAD(thread->gpu)) faults_clear();
 }

@@ -6,11 +6,11 @@
 
 #pragma GCC visibility push(hidden)
 
-SELDOM void faults_note_failure(uint32_t call, int status);
+bool faults_is_fatal(int status);
+SELDOM void faults_note(uint32_t call, int status);
 SELDOM void faults_note_init(uint32_t call, int status);
-// A call that began at since, after so many launches, has seen work end well.
-void faults_note_finished(uint64_t launches, int64_t since);
-void faults_clear(void);
+// Says that a GPU, given as its ordinal plus 1, was reset at since, or has finished work in a call that began then.
+void faults_clear(uint32_t gpu, int64_t since);
 
 #pragma GCC visibility pop
 

@@ -55,25 +55,25 @@ static void show(const struct asked *e, unsigned *flags) {
 
 static word call(function *real, const word *a) { return real(WORDS(a), 0, 0, 0, 0); }
 
-static void unlock(void *lock) { pthread_mutex_unlock(lock); }
-
-// The lock keeps the driver's flags and our entry in step among those who set them.
-static word set(struct driver *d, function *real, word *a, int at, bool primary) {
-  struct _pthread_cleanup_buffer cleanup;
+word flags_set(struct driver *d, function *real, word *a, int at) {
   word flags = a[at];
   a[at] = with_yield(flags);
-  pthread_mutex_lock(&d->flags_lock);
-  _pthread_cleanup_push(&cleanup, unlock, &d->flags_lock);
   word status = call(real, a);
-  if ((int)status == OK && primary) note_primary(d, a[0], flags);
-  if ((int)status == OK && !primary) note(current_entry(d), flags);
-  _pthread_cleanup_pop(&cleanup, 1);
+  if ((int)status == OK) note(current_entry(d), flags);
   return status;
 }
 
-word flags_set(struct driver *d, function *real, word *a, int at) { return set(d, real, a, at, false); }
-
-word flags_set_primary(struct driver *d, function *real, word *a, int at) { return set(d, real, a, at, true); }
+word flags_set_primary(struct driver *d, function *real, word *a, int at) {
+  struct asked *e = entry(d, key_of_device(a[0]));
+  word flags = a[at];
+  a[at] = with_yield(flags);
+  STORE(e->setting, (unsigned)flags);
+  __atomic_fetch_add(&e->sets_begun, 1, __ATOMIC_SEQ_CST);
+  word status = call(real, a);
+  if ((int)status == OK) note_primary(d, a[0], flags);
+  __atomic_fetch_add(&e->sets_ended, 1, __ATOMIC_SEQ_CST);
+  return status;
+}
 
 word flags_create(struct driver *d, function *real, word *a, int at) {
   word flags = a[at];
@@ -95,28 +95,21 @@ word flags_get_primary(struct driver *d, function *real, word *a, int at) {
   return status;
 }
 
-static bool primary_spins(struct driver *d, int device, unsigned *flags) {
-  int active;
-  return d->cuDevicePrimaryCtxGetState(device, flags, &active) == OK && spins(*flags);
-}
-
-// at is which argument holds the device.
+// at is which argument holds the device. A lock would hold one thread back while another's call blocks. So the
+// flags are left to a thread that is setting them, and set again as it asked if it began meanwhile.
 word flags_retain(struct driver *d, function *real, word *a, int at) {
-  struct _pthread_cleanup_buffer cleanup;
-  unsigned flags;
-  int device = (int)a[at];
   word status = call(real, a);
   if ((int)status != OK || !d->cuDevicePrimaryCtxGetState || !d->cuDevicePrimaryCtxSetFlags_v2) return status;
   KEEP_ERRNO;
   STORE(entry(d, *(word *)a[0])->schedule, (unsigned)key_of_primary(a[at]) << PRIMARY_SHIFT);
-  if (!primary_spins(d, device, &flags)) return status;
-
-  pthread_mutex_lock(&d->flags_lock);
-  _pthread_cleanup_push(&cleanup, unlock, &d->flags_lock);
-  if (primary_spins(d, device, &flags)) {
+  struct asked *e = entry(d, key_of_device(a[at]));
+  unsigned flags, sets = LOAD(e->sets_ended);
+  if (LOAD(e->sets_begun) != sets || d->cuDevicePrimaryCtxGetState((int)a[at], &flags, &(int){0}) != OK || !spins(flags)) return status;
+  for (;;) {
     note_primary(d, a[at], flags);
-    d->cuDevicePrimaryCtxSetFlags_v2(device, (unsigned)with_yield(flags));
+    d->cuDevicePrimaryCtxSetFlags_v2((int)a[at], (unsigned)with_yield(flags));
+    if (LOAD(e->sets_begun) == sets) return status;
+    sets = LOAD(e->sets_begun);
+    flags = LOAD(e->setting);
   }
-  _pthread_cleanup_pop(&cleanup, 1);
-  return status;
 }

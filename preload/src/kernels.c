@@ -4,19 +4,22 @@ enum { MOST_IN_GRAPH = 256, DEEPEST = 8 };
 
 _Alignas(64) uint64_t kernel_slots[KERNEL_BUCKETS][KERNEL_SLOTS];
 
-uint32_t kernels_note(word handle, uint32_t name) {
-  uint64_t hash = mix(0, handle), *slots = kernel_slots[hash % KERNEL_BUCKETS];
+int kernels_note(word handle, int name) {
+  uint64_t hash = mix(UINT64_MAX, handle), *slots = kernel_slots[hash % KERNEL_BUCKETS];
   int i = 0;
   while (i < KERNEL_SLOTS && LOAD(slots[i]) && (LOAD(slots[i]) ^ hash) / SHARED_NAMES) i++;
-  STORE(slots[i < KERNEL_SLOTS ? (uint64_t)i : mix(hash, 1) % KERNEL_SLOTS], hash - hash % SHARED_NAMES + name);
+  STORE(slots[i < KERNEL_SLOTS ? (uint64_t)i : mix(hash, 1) % KERNEL_SLOTS], hash - hash % SHARED_NAMES + (uint64_t)name);
   return name;
 }
 
-uint32_t kernels_ask(const struct driver *d, word function) {
+int kernels_name(const struct driver *d, word handle) {
   KEEP_ERRNO;
   const char *text;
-  bool named = shared && d->cuFuncGetName && d->cuFuncGetName(&text, function) == OK;
-  return kernels_note(function, named ? record_name(NAME_KERNEL, text, strlen(text)) : 0);
+  int known = kernels_find(handle);
+  if (known != UNSEEN && !kernels_unasked(known)) return known;
+  bool named = shared && ((known != UNASKED_KERNEL && d->cuFuncGetName && d->cuFuncGetName(&text, handle) == OK) ||
+                          (known != UNASKED_FUNCTION && d->cuKernelGetName && d->cuKernelGetName(&text, handle) == OK));
+  return kernels_note(handle, named ? (int)record_name(NAME_KERNEL, text, strlen(text)) : 0);
 }
 
 struct distinct {
@@ -31,8 +34,7 @@ static void add_kernel(const struct driver *d, word node, struct distinct *found
     word parameters, extra, kernel, context;
   } p = {0};
   if (d->cuGraphKernelNodeGetParams_v2(node, &p) != OK) return;
-  int name = p.kernel ? kernels_find(p.kernel) : -1;
-  if (name < 0 && p.function && (name = kernels_find(p.function)) < 0) name = (int)kernels_ask(d, p.function);
+  int name = kernels_name(d, p.function && kernels_find(p.kernel) == UNSEEN ? p.function : p.kernel);
   for (size_t i = 0; i < found->count; i++) {
     if (found->names[i] == (uint32_t)name) return;
   }
@@ -59,5 +61,5 @@ void kernels_note_graph(const struct driver *d, word ready, word graph) {
   KEEP_ERRNO;
   struct distinct found = {.count = 0};
   if (shared && d->cuGraphGetNodes && d->cuGraphNodeGetType && d->cuGraphKernelNodeGetParams_v2) add_graph(d, graph, &found, 0);
-  kernels_note(ready, record_name(NAME_GRAPH, found.names, found.count * sizeof *found.names));
+  kernels_note(ready, (int)record_name(NAME_GRAPH, found.names, found.count * sizeof *found.names));
 }

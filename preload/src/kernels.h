@@ -10,20 +10,25 @@
 enum { KERNEL_BUCKETS = 4096, KERNEL_SLOTS = 8 };
 extern uint64_t kernel_slots[KERNEL_BUCKETS][KERNEL_SLOTS];
 
-// Returns the name of a kernel or of a graph that is ready to launch, or -1 if it is not known.
+// What is known of a handle before its name is. An engine may get far more kernels than it launches.
+enum { UNSEEN = -1, UNASKED_FUNCTION = 1, UNASKED_KERNEL = 2 };
+
+static inline bool kernels_unasked(int name) { return name == UNASKED_FUNCTION || name == UNASKED_KERNEL; }
+
+// Returns the name of a kernel or of a graph that is ready to launch, or one of the above.
 static inline int kernels_find(word handle) {
-  uint64_t hash = mix(0, handle), *slots = kernel_slots[hash % KERNEL_BUCKETS];
+  uint64_t hash = mix(UINT64_MAX, handle), *slots = kernel_slots[hash % KERNEL_BUCKETS];
   for (int i = 0; i < KERNEL_SLOTS; i++) {
     uint64_t slot = LOAD(slots[i]);
     if (!((slot ^ hash) / SHARED_NAMES)) return (int)(slot % SHARED_NAMES);
   }
-  return -1;
+  return UNSEEN;
 }
 
 // Notes a handle's name, and returns that.
-SELDOM uint32_t kernels_note(word handle, uint32_t name);
-// The same, for a valid handle whose origin was not seen: the driver is asked.
-SELDOM uint32_t kernels_ask(const struct driver *d, word function);
+SELDOM int kernels_note(word handle, int name);
+// Returns the name of a valid CUfunction or CUkernel, and asks the driver if that is not known.
+SELDOM int kernels_name(const struct driver *d, word handle);
 // Notes that ready was made from graph.
 SELDOM void kernels_note_graph(const struct driver *d, word ready, word graph);
 

@@ -17,7 +17,8 @@
 enum {
   SHARED_PROCESSES = 1024,
   SHARED_THREADS = 4096,
-  SHARED_NAMES = 16384,
+  SHARED_NAMES = 16384, // those from SHARED_KERNELS_FROM are of kernels and graphs, which so crowd out no others
+  SHARED_KERNELS_FROM = 1024,
   SHARED_TEXT = 4 << 20,
   SHARED_RECENT = 1024, // launches; about as many as the driver queues on a stream
   SHARED_GPUS = 32,     // of one process
@@ -48,6 +49,7 @@ enum {
 struct shared_name {
   uint64_t hash;
   uint64_t count, nanoseconds; // of a call or a GPU: how often it was waited for, and how long
+  uint64_t finished;           // of a GPU: when the last synchronisation that succeeded on it began
   uint32_t at;
   uint32_t length, kind;
   uint32_t unused;
@@ -82,7 +84,8 @@ struct shared_process {
   uint32_t rank;       // plus 1, or 0
   uint64_t since_ns;   // when the record was taken
   uint64_t before_ns;  // the CPU that the process had used by then
-  uint64_t settled;    // how many launches came before its last successful synchronisation
+  uint64_t settled;    // how many launches came before the last that it has seen finished
+  uint64_t finished;   // when its last synchronisation that succeeded began
   struct shared_totals totals;
   struct shared_fault fault;
   uint32_t gpus[SHARED_GPUS];     // by ordinal, those that it has used
@@ -102,13 +105,14 @@ struct shared_thread {
   uint64_t call;
   uint64_t on;       // the stream, event or context, as the program gave it
   uint64_t since_ns; // when it began or first yielded, or 0 if that is not known
+  uint64_t yielded;  // the last call in which the driver did
 
   // Unfinished work that it asks about again and again. Nobody is told when it stops asking.
   uint64_t poll_since_ns; // or 0; written last
   uint64_t poll_seen_ns;
   uint64_t poll_on;
   uint64_t poll_call;
-  uint64_t unused[7]; // threads share no cache line
+  uint64_t unused[6]; // threads share no cache line
 };
 
 enum {
@@ -138,11 +142,12 @@ struct shared {
 
   uint32_t seen;
   uint32_t processes_used, threads_used; // no record at or past these was ever taken
-  uint32_t text_used;
+  uint32_t by_proc; // written by the launcher: its /proc numbers processes as it does, and so may they
+  uint32_t text_used[2]; // by the names before SHARED_KERNELS_FROM, which have the first sixteenth, and by the rest
   uint64_t trace_next;
   uint64_t device_ns;                    // when cuInit last succeeded
   uint32_t unmet_late_us, unmet_cpu_ppm; // what was reached when an objective was last out of reach, or 0
-  uint64_t unused[5];
+  uint64_t unused[4];
 
   struct shared_thread threads[SHARED_THREADS];
   struct shared_process others; // shared by the processes that found no record; its pid is 0

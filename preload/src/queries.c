@@ -9,12 +9,15 @@
 
 bool queries_pending;
 
-// These count changes. Few events are followed at once, so they get a slot each, by hash.
-static uint64_t any_stream, any_event;
+// These count changes. Few handles are followed at once, so they get a slot each, by hash. The default
+// streams' queries cover other streams too.
+static uint64_t every_stream, unknown_stream, unknown_event;
 static struct followed {
-  word event;
-  uint64_t records;
-} events[256];
+  word handle;
+  uint64_t changes;
+} slots[256];
+
+enum { LAST_DEFAULT_STREAM = 2 };
 
 static THREAD_LOCAL struct {
   uint64_t version; // of the work that the thread follows
@@ -22,28 +25,40 @@ static THREAD_LOCAL struct {
   int64_t at, tight;
 } own;
 
-static struct followed *slot_of(word event) { return &events[mix(0, event) % LENGTH(events)]; }
+static struct followed *slot_of(word handle) { return &slots[mix(0, handle) % LENGTH(slots)]; }
 
-void queries_note_work(word event) {
-  if (event == ANY_EVENT) ADD(any_event, 1);
-  if (event > ANY_EVENT && LOAD(slot_of(event)->event) == event) ADD(slot_of(event)->records, 1);
-  // An odd count has been read by nobody, so it need not change, and busy threads do not fight over it.
-  if (!(LOAD(any_stream) & 1)) __atomic_fetch_or(&any_stream, 1, __ATOMIC_RELAXED);
+// An odd count has been read by nobody, so it need not change, and busy threads do not fight over it.
+static void change(uint64_t *count) {
+  if (!(LOAD(*count) & 1)) __atomic_fetch_or(count, 1, __ATOMIC_RELAXED);
 }
 
+static uint64_t read_changes(uint64_t *count) {
+  uint64_t n = LOAD(*count);
+  if (n & 1) __atomic_compare_exchange_n(count, &(uint64_t){n}, n + 1, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+  return n + (n & 1);
+}
+
+static void note_change(word handle, uint64_t *unknown) {
+  if (handle == ANY) change(unknown);
+  else if (LOAD(slot_of(handle)->handle) == handle) change(&slot_of(handle)->changes);
+}
+
+void queries_note_work(word stream) {
+  change(&every_stream);
+  note_change(stream, &unknown_stream);
+}
+
+void queries_note_record(word event) { note_change(event, &unknown_event); }
+
 static uint64_t version_of(word on, bool is_event) {
-  if (!LOAD(queries_pending)) STORE(queries_pending, true);
-  if (!is_event) {
-    uint64_t count = LOAD(any_stream);
-    if (count & 1) __atomic_compare_exchange_n(&any_stream, &(uint64_t){count}, count + 1, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
-    return count + (count & 1);
-  }
   struct followed *slot = slot_of(on);
-  if (LOAD(slot->event) != on) {
-    STORE(slot->event, on);
-    ADD(slot->records, 1);
+  if (!LOAD(queries_pending)) STORE(queries_pending, true);
+  if (!is_event && on <= LAST_DEFAULT_STREAM) return read_changes(&every_stream);
+  if (LOAD(slot->handle) != on) {
+    STORE(slot->handle, on);
+    change(&slot->changes);
   }
-  return LOAD(slot->records) + LOAD(any_event);
+  return read_changes(&slot->changes) + read_changes(is_event ? &unknown_event : &unknown_stream);
 }
 
 void queries_before(uint32_t call, word on) {

@@ -9,9 +9,10 @@
 // Whether some thread follows unfinished work, and so needs to be told of new work.
 extern bool queries_pending;
 
-// Says that work was queued on some stream, and with that perhaps an event recorded, or any number of them.
-enum { NO_EVENT = 0, ANY_EVENT = 1 };
-void queries_note_work(word event);
+// Say that work was queued on a stream, or that an event was recorded. ANY is for one that is not known.
+#define ANY (~(word)0)
+void queries_note_work(word stream);
+void queries_note_record(word event);
 
 // Called before a query. With -polls, the thread may sleep here if the last one found the same work pending.
 void queries_before(uint32_t call, word on);

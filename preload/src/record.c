@@ -15,6 +15,11 @@ struct shared *shared;
 struct shared_process *process = &unshared_process;
 THREAD_LOCAL struct shared_thread *thread;
 
+// Until the driver is loaded only the first page is mapped, since a program may lock all that it has.
+enum { FIRST_PAGE = 4096 };
+static struct shared *mapped;
+static size_t whole_size;
+
 static uint64_t trace_records;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; // for taking the process's record
 static uint32_t pid;                                     // 0 until that is taken
@@ -23,7 +28,32 @@ static bool prepared;
 static THREAD_LOCAL uint32_t tid, gpu_name;
 
 void record_seen(uint32_t seen) {
-  if (shared && ~LOAD(shared->seen) & seen) __atomic_fetch_or(&shared->seen, seen, __ATOMIC_RELAXED);
+  if (mapped && ~LOAD(mapped->seen) & seen) __atomic_fetch_or(&mapped->seen, seen, __ATOMIC_RELAXED);
+}
+
+static bool map_whole(bool whole) {
+  void *moved = (void *)syscall(SYS_mremap, mapped, shared ? whole_size : FIRST_PAGE, whole ? whole_size : FIRST_PAGE, MREMAP_MAYMOVE);
+  if (moved == MAP_FAILED) return false;
+  mapped = moved;
+  shared = whole ? mapped : NULL;
+  return true;
+}
+
+static const char *read_number(const char *text, uint32_t *number) {
+  for (*number = 0; *text >= '0' && *text <= '9'; text++) *number = *number * 10 + (uint32_t)(*text - '0');
+  return text;
+}
+
+// Returns the pid that the launcher knows this process by, which in a PID namespace of its own only /proc tells.
+static uint32_t identify(uint32_t *thread_id) {
+  char link[64] = {0};
+  uint32_t process_id;
+  if (LOAD(shared->by_proc) && syscall(SYS_readlinkat, AT_FDCWD, "/proc/thread-self", link, sizeof link / 2) > 0) {
+    read_number(read_number(link, &process_id) + strlen("/task/"), thread_id);
+    return process_id;
+  }
+  *thread_id = (uint32_t)syscall(SYS_gettid);
+  return (uint32_t)syscall(SYS_getpid);
 }
 
 static struct shared_process *record_of(uint32_t owner) {
@@ -41,36 +71,39 @@ static void free_thread(struct shared_thread *t) {
 
 // An exec ends the other threads wherever they are, and the calls that they were in.
 static void forget_previous_image(void) {
-  uint32_t me = (uint32_t)syscall(SYS_getpid);
+  if (!LOAD(mapped->processes_used) || !map_whole(true)) return;
+  uint32_t me = identify(&tid);
   struct shared_process *p = record_of(me);
-  if (!p) return;
-  STORE(p->fault.broken, 0);
-  for (uint32_t i = 0; i < LOAD(shared->threads_used) && i < SHARED_THREADS; i++) {
+  if (p) STORE(p->fault.broken, 0);
+  for (uint32_t i = 0; p && i < LOAD(shared->threads_used) && i < SHARED_THREADS; i++) {
     if (LOAD(shared->threads[i].pid) == me) free_thread(&shared->threads[i]);
   }
+  map_whole(false);
 }
 
 // Only a file that cannot shrink is mapped: touching a page past its end would kill the program.
 // Another preloaded library may wrap libc's functions, and not be ready yet, so these are bare system calls.
-void record_open(void) {
+bool record_open(void) {
   const char *path = getenv("GPURING_RUN_MEMORY"), *token = getenv("GPURING_RUN_TOKEN");
   long fd = path && token ? syscall(SYS_openat, AT_FDCWD, path, O_RDWR | O_CLOEXEC | O_NOCTTY | O_NONBLOCK) : -1;
-  if (fd < 0) return;
+  if (fd < 0) return false;
   long seals = syscall(SYS_fcntl, fd, F_GET_SEALS);
   size_t size = seals >= 0 && seals & F_SEAL_SHRINK ? (size_t)syscall(SYS_lseek, fd, 0L, SEEK_END) : 0;
-  struct shared *s = size < sizeof *s ? MAP_FAILED : (void *)syscall(SYS_mmap, NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0L);
+  struct shared *s = size < sizeof *s ? MAP_FAILED : (void *)syscall(SYS_mmap, NULL, FIRST_PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0L);
   syscall(SYS_close, fd);
-  if (s == MAP_FAILED) return;
+  if (s == MAP_FAILED) return false;
   if (LOAD(s->magic) != SHARED_MAGIC || strncmp((char *)s->token, token, sizeof s->token)) {
-    syscall(SYS_munmap, s, size);
-    return;
+    syscall(SYS_munmap, s, FIRST_PAGE);
+    return false;
   }
-  syscall(SYS_madvise, s, size, MADV_DONTDUMP);
+  syscall(SYS_madvise, s, FIRST_PAGE, MADV_DONTDUMP);
   uint64_t records = LOAD(s->trace_records);
   trace_records = records <= (size - sizeof *s) / sizeof(struct shared_trace) ? records : 0;
-  shared = s;
+  mapped = s;
+  whole_size = size;
   forget_previous_image();
   record_seen(SEEN_LOADED);
+  return true;
 }
 
 static void thread_ended(void *unused) {
@@ -87,7 +120,7 @@ static void forked(void) {
 }
 
 void record_prepare(void) {
-  if (prepared || !__register_atfork) return;
+  if (prepared || !__register_atfork || !mapped || !map_whole(true)) return;
   prepared = !pthread_key_create(&thread_key, thread_ended) && !__register_atfork(NULL, NULL, forked, NULL);
 }
 
@@ -104,10 +137,9 @@ static bool take(uint32_t *owner, uint32_t *used, uint32_t index) {
 static uint32_t rank_plus_one(void) {
   static const char *const variables[] = {"RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"};
   for (size_t i = 0; i < LENGTH(variables); i++) {
-    const char *text = getenv(variables[i]), *digit = text;
-    uint32_t rank = 0;
-    for (; text && *digit >= '0' && *digit <= '9'; digit++) rank = rank * 10 + (uint32_t)(*digit - '0');
-    if (digit != text && !*digit) return rank + 1;
+    const char *text = getenv(variables[i]);
+    uint32_t rank;
+    if (text && *text && !*read_number(text, &rank)) return rank + 1;
   }
   return 0;
 }
@@ -128,14 +160,14 @@ void record_thread(void) {
   thread = &unshared_thread;
   if (!shared || !prepared) return;
   KEEP_ERRNO;
+  uint32_t me = identify(&tid);
   pthread_mutex_lock(&lock);
   if (!pid) {
-    pid = (uint32_t)syscall(SYS_getpid);
+    pid = me;
     process = take_process();
   }
   pthread_mutex_unlock(&lock);
 
-  tid = (uint32_t)syscall(SYS_gettid);
   for (uint32_t i = 0; i < SHARED_THREADS && thread == &unshared_thread && process != &shared->others; i++) {
     if (take(&shared->threads[i].pid, &shared->threads_used, i)) thread = &shared->threads[i];
   }
@@ -152,15 +184,18 @@ uint32_t record_name(uint32_t kind, const void *bytes, size_t length) {
   for (size_t i = 0; i < length; i++) hash = mix(hash, ((const uint8_t *)bytes)[i]);
   hash |= 1;
   if (length > LONGEST) length = LONGEST;
+  bool launched = kind == NAME_KERNEL || kind == NAME_GRAPH;
+  uint32_t first = launched ? SHARED_KERNELS_FROM : 1, end = launched ? SHARED_NAMES : SHARED_KERNELS_FROM;
+  uint32_t text_from = launched ? SHARED_TEXT / 16 : 0, room = launched ? SHARED_TEXT - text_from : SHARED_TEXT / 16;
   for (uint64_t probe = 0; probe < PROBES; probe++) {
-    uint32_t index = (uint32_t)(1 + (hash / 2 + probe) % (SHARED_NAMES - 1));
+    uint32_t index = (uint32_t)(first + (hash / 2 + probe) % (end - first));
     struct shared_name *name = &shared->names[index];
     uint64_t found = 0;
     if (__atomic_compare_exchange_n(&name->hash, &found, hash, false, __ATOMIC_ACQ_REL, __ATOMIC_RELAXED)) {
-      uint32_t at = ADD(shared->text_used, (uint32_t)length);
-      if (at > SHARED_TEXT - length) return index; // it stays without a kind
-      memcpy(shared->text + at, bytes, length);
-      STORE(name->at, at);
+      uint32_t at = ADD(shared->text_used[launched], (uint32_t)length);
+      if (at > room - length) return index; // it stays without a kind
+      memcpy(shared->text + text_from + at, bytes, length);
+      STORE(name->at, text_from + at);
       STORE(name->length, (uint32_t)length);
       STORE(name->kind, kind);
       return index;
@@ -173,6 +208,11 @@ uint32_t record_name(uint32_t kind, const void *bytes, size_t length) {
 void record_gpu(int ordinal, uint32_t name) {
   STORE(process->gpus[ordinal], gpu_name = name);
   STORE(thread->gpu, (uint32_t)ordinal + 1);
+}
+
+void record_finished(int64_t since) {
+  STORE(process->finished, (uint64_t)since);
+  if (shared) STORE(shared->names[gpu_name].finished, (uint64_t)since);
 }
 
 void record_wait(const struct shared_trace *wait, int64_t cpu) {

@@ -245,10 +245,13 @@ int sleep_driver_yields(void) {
   } else {
     int64_t at = now();
     if (w->in != IN_SYNC && after_gap(at)) end_wait();
-    if (!w->looked) record_seen(SEEN_YIELD);
+    if (!w->looked) {
+      record_seen(SEEN_YIELD);
+      STORE(thread->yielded, LOAD(thread->call));
+    }
     slept = look(at, false);
   }
-  if (slept || !settings.program_yields) return 0;
+  if (slept || !(settings.program_yields || w->in == IN_QUEUING)) return 0; // it would not have yielded plain
   int result = sched_yield();
   w->left = now();
   return result;

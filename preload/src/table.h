@@ -9,17 +9,19 @@ enum kind {
   NO_HOOK, // called too often for that, or may rightly take any time
   LAUNCH, LAUNCH_CONFIG, LAUNCH_GRAPH,
   QUEUE,   // queues other work
+  FILL,    // the same, but may wait for that work unless its name has Async
   RECORD,  // records the event at its argument
-  SYNC, QUERY_EVENT, QUERY_STREAM,
+  SYNC_STREAM, SYNC, QUERY_EVENT, QUERY_STREAM,
   COPY,       // may wait for pageable memory
   COPY_BACK,  // from the device to the host, at argument 0
   COPY_ANY,   // to argument 0, which may be anywhere
   COPY_SHAPE, // between places that a structure gives
   SWITCH,     // changes the thread's context
-  FLAGS, INIT, RESET, RELEASE, BEGIN_CAPTURE, END_CAPTURE, GET_ADDRESS,
-  COMPILE,       // may run the compiler, for minutes
-  GET_KERNEL,    // (&kernel, module, name)
-  GET_FUNCTION,  // (&function, kernel)
+  FLAGS, INIT, DESTROY, RESET, RELEASE, BEGIN_CAPTURE, END_CAPTURE, GET_ADDRESS,
+  COMPILE,       // may run the compiler, for minutes, as may all below
+  GET_FUNCTION,  // (&function)
+  GET_KERNEL,    // (&kernel)
+  KERNEL_TO_FUNCTION, // (&function, kernel)
   INSTANTIATE,   // (&ready, graph)
   UPDATE,        // (ready, graph)
 };
@@ -38,7 +40,7 @@ static const struct row {
     {"cuLaunchCooperativeKernel", LAUNCH, 8, NULL},
     {"cuLaunchKernelEx", LAUNCH_CONFIG, NONE, NULL},
     {"cuGraphLaunch", LAUNCH_GRAPH, 1, NULL},
-    {"cuStreamSynchronize*", SYNC, 0, NULL},
+    {"cuStreamSynchronize*", SYNC_STREAM, 0, NULL},
     {"cuEventSynchronize*", SYNC, 0, NULL},
     {"cuCtxSynchronize", SYNC, NONE, NULL},
     {"cuCtxSynchronize*", SYNC, 0, NULL},
@@ -51,13 +53,15 @@ static const struct row {
     {"cuMemcpyAsync", COPY_ANY, 3, NULL},
     {"cuMemcpy2D*", COPY_SHAPE, NONE, NULL},
     {"cuMemcpy3D*", COPY_SHAPE, NONE, NULL},
-    {"cuMemcpyDtoD*", QUEUE, NONE, NULL},
+    {"cuMemcpyDtoDAsync_v2", QUEUE, 3, NULL},
+    {"cuMemcpyDtoD*", FILL, NONE, NULL},
     {"cuMemcpyHtoDAsync_v2", COPY, 3, NULL},
     {"cuMemcpy*", COPY, NONE, NULL},
     {"cuEventRecord*", RECORD, 0, NULL},
     {"cuCtxRecordEvent*", RECORD, 1, NULL},
     {"cuGreenCtxRecordEvent*", RECORD, 1, NULL},
-    {"cuMemset*", QUEUE, NONE, NULL},
+    {"cuMemsetD8Async", QUEUE, 3, NULL},
+    {"cuMemset*", FILL, NONE, NULL},
     {"cuMemPrefetch*", QUEUE, NONE, NULL},
     {"cuLaunch*", QUEUE, NONE, NULL},
     {"cuStreamWait*", QUEUE, 0, NULL},
@@ -79,7 +83,7 @@ static const struct row {
     {"cuCtxSetCurrent*", SWITCH, NONE, NULL},
     {"cuCtxPushCurrent*", SWITCH, NONE, NULL},
     {"cuCtxPopCurrent*", SWITCH, NONE, NULL},
-    {"cuCtxDestroy*", RESET, NONE, NULL},
+    {"cuCtxDestroy*", DESTROY, NONE, NULL},
     {"cuDevicePrimaryCtxReset*", RESET, NONE, NULL},
     {"cuDevicePrimaryCtxRelease*", RELEASE, NONE, NULL},
     {"cuStreamBeginCapture*", BEGIN_CAPTURE, 0, NULL},
@@ -87,9 +91,9 @@ static const struct row {
     {"cuGetProcAddress", GET_ADDRESS, NONE, NULL},
     {"cuGetProcAddress_v2", GET_ADDRESS, NONE, NULL},
 
-    {"cuModuleGetFunction", GET_KERNEL, NONE, NULL},
+    {"cuModuleGetFunction", GET_FUNCTION, NONE, NULL},
     {"cuLibraryGetKernel", GET_KERNEL, NONE, NULL},
-    {"cuKernelGetFunction", GET_FUNCTION, NONE, NULL},
+    {"cuKernelGetFunction", KERNEL_TO_FUNCTION, NONE, NULL},
     {"cuGraphInstantiate", INSTANTIATE, NONE, NULL},
     {"cuGraphInstantiate_v2", INSTANTIATE, NONE, NULL},
     {"cuGraphInstantiateWithFlags", INSTANTIATE, NONE, NULL},

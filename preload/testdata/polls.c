@@ -31,6 +31,7 @@ CASE(polling_is_followed_until_the_work_ends_or_is_other_work) {
   g = launch_gate(stream);
   EQUAL(CU(cuStreamQuery, stream), NOT_READY);
   since = polled_since();
+  launch_store(new_stream(NON_BLOCKING));
   EQUAL(CU(cuStreamQuery, stream), NOT_READY);
   TRUE(since && polled_since() == since);
   launch_store(stream); // a stream that is kept fed never reads as done

@@ -23,6 +23,41 @@ CASE(a_sync_beside_a_free_waits_for_its_own_stream_alone) {
   OK(finish(&freeing));
 }
 
+static int set_flags(handle flags) { return CU(cuCtxSetFlags, (unsigned)flags); }
+
+CASE(a_call_that_blocks_on_one_gpu_holds_back_none_on_another) {
+  use_device(0);
+  struct job freeing, setting;
+  OK(CU(cuMemAlloc_v2, &memory, (size_t)8));
+  gate g = launch_gate(new_stream(NON_BLOCKING));
+  start(&freeing, free_memory, 0);
+  AWAIT(RAW(standin_holding));
+  start(&setting, set_flags, 1);
+  AWAIT(calls("cuCtxSetFlags"));
+  use_device(1);
+  OK(CU(cuDevicePrimaryCtxSetFlags_v2, 1, 1));
+  open_gate(g);
+  OK(finish(&freeing) | finish(&setting));
+}
+
+static int retain(handle device) { return CU(cuDevicePrimaryCtxRetain, &memory, (int)device); }
+static int make_blocking(handle device) { return CU(cuDevicePrimaryCtxSetFlags_v2, (int)device, 4); }
+
+CASE(flags_that_are_set_during_a_retain_are_kept) {
+  use_device(0);
+  struct job retaining, setting;
+  unsigned flags;
+  OK(RAW(standin_hang, "cuDevicePrimaryCtxSetFlags_v2", 1));
+  start(&retaining, retain, 1);
+  AWAIT(RAW(standin_hung, "cuDevicePrimaryCtxSetFlags_v2") == 1);
+  start(&setting, make_blocking, 1);
+  AWAIT(RAW(standin_hung, "cuDevicePrimaryCtxSetFlags_v2") == 2);
+  OK(RAW(standin_hang, "cuDevicePrimaryCtxSetFlags_v2", 0));
+  OK(finish(&retaining) | finish(&setting));
+  OK(CU(cuDevicePrimaryCtxGetState, 1, &flags, &(int){0}));
+  EQUAL(flags, 4);
+}
+
 static int work_on_the_other_stream(handle unused) {
   launch_store(other_stream);
   return (void)unused, sync_stream(other_stream);

@@ -166,9 +166,10 @@ CASE(nothing_is_queued_or_made_for_the_library) {
     OK(CU(cuDevicePrimaryCtxRelease_v2, 0));
   }
   const char *never[] = {"cuEventCreate", "cuEventRecord", "cuCtxRecordEvent", "cuEventQuery", "cuStreamQuery", "cuCtxSetFlags",
-                         "cuThreadExchangeStreamCaptureMode", "cuFuncGetName"};
+                         "cuThreadExchangeStreamCaptureMode"};
   for (size_t i = 0; i < sizeof never / sizeof *never; i++) EQUAL(calls(never[i]), 0);
   EQUAL(calls("cuDevicePrimaryCtxSetFlags_v2"), 1);
+  EQUAL(calls("cuFuncGetName"), 1);
 }
 
 static void check_no_sleep(gate g, action *wait, handle on) {
@@ -260,6 +261,33 @@ CASE(errors_are_the_drivers) {
   TRUE(me()->fault.broken && me()->fault.status == 710 && is_named(me()->fault.call, "cuStreamSynchronize"));
   OK(CU(cuDevicePrimaryCtxReset_v2, 0));
   EQUAL(me()->fault.broken, 0);
+}
+
+CASE(a_fault_is_its_own_gpus_and_only_that_ones_recovery_clears_it) {
+  handle memory, second;
+  use_device(1);
+  second = context;
+  use_device(0);
+  OK(sync_context(0));
+  OK(RAW(standin_fault, 1, 700, 0));
+  OK(CU(cuCtxSetCurrent, second));
+  EQUAL(CU(cuMemAlloc_v2, &memory, (size_t)8), 700);
+  OK(CU(cuCtxSetCurrent, context));
+  OK(sync_context(0));
+  OK(CU(cuDevicePrimaryCtxRelease_v2, 0));
+  TRUE(me()->fault.broken && me()->fault.gpu == 2);
+  OK(CU(cuDevicePrimaryCtxRelease_v2, 1));
+  EQUAL(me()->fault.broken, 0);
+}
+
+CASE(a_sync_of_another_stream_settles_no_launch) {
+  use_device(0);
+  handle stream = new_stream(NON_BLOCKING);
+  launch_store(stream);
+  OK(sync_stream(new_stream(NON_BLOCKING)));
+  EQUAL(me()->settled, 0);
+  OK(sync_stream(stream));
+  EQUAL(me()->settled, 1);
 }
 
 static pthread_t waiter;

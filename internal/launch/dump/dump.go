@@ -51,8 +51,11 @@ func (f Folder) Path(pid int) string { return fmt.Sprintf("%s/%d.cudacore", f, p
 
 // Has reports whether the driver has begun a dump of a process.
 func (f Folder) Has(pid int) bool {
+	if f == "" {
+		return false
+	}
 	_, err := os.Lstat(f.Path(pid))
-	return f != "" && err == nil
+	return err == nil
 }
 
 // Trigger asks a process's driver for a dump, which ends its use of the GPU.

@@ -5,6 +5,7 @@
 package nvidia
 
 import (
+	"math"
 	"sync"
 	"time"
 	"unsafe"
@@ -25,7 +26,7 @@ type Usage struct {
 type Xid struct {
 	UUID      string
 	Number    int
-	Processes int // that were using the GPU, anyone's; 0 if that is not known
+	Processes int // that were using the GPU, anyone's; very many if that is not known
 }
 
 // Monitor follows GPUs through NVML, once it is first asked about one.
@@ -135,6 +136,7 @@ func (n *nvml) sample(uuid string, before *Usage) *Usage {
 
 // await waits for an Xid, for about so long.
 func (n *nvml) await(patience time.Duration) (Xid, bool) {
+	const tooSmall = 7
 	var event struct {
 		device     uintptr
 		kind, data uint64
@@ -148,7 +150,9 @@ func (n *nvml) await(patience time.Duration) (Xid, bool) {
 	for uuid, device := range n.devices {
 		if device == event.device {
 			var count uint32 // given no room, it says how much is needed
-			n.call("nvmlDeviceGetComputeRunningProcesses_v3", device, uintptr(unsafe.Pointer(&count)), 0)
+			if status := n.call("nvmlDeviceGetComputeRunningProcesses_v3", device, uintptr(unsafe.Pointer(&count)), 0); status != 0 && status != tooSmall {
+				count = math.MaxInt32
+			}
 			return Xid{uuid, int(event.data), int(count)}, true
 		}
 	}

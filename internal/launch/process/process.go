@@ -22,6 +22,7 @@ import (
 	"slices"
 	"strconv"
 	"syscall"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -41,12 +42,13 @@ func (c *caught) bytes() []byte { return unsafe.Slice((*byte)(unsafe.Pointer(c))
 
 // Child is a running program. Its methods, but for Done and Unheard, belong to the loop.
 type Child struct {
-	loop    *reactor.Reactor
-	pid     int
-	signals int // the pipe that the handler fills
-	done    chan Status
-	unheard chan struct{}
-	ended   bool // and reaped, so pid may be another's
+	loop      *reactor.Reactor
+	pid       int
+	signals   int // the pipe that the handler fills
+	done      chan Status
+	unheard   chan struct{}
+	inherited time.Duration // the CPU of children from before this process was exec'd
+	ended     bool          // and reaped, so pid may be another's
 
 	witness, witnessFD int
 	witnessed          [32]caught // each standard signal, as and when it was last found to be the group's
@@ -74,6 +76,7 @@ func Start(loop *reactor.Reactor, path string, args, env []string) (*Child, erro
 		return nil, errs.New(gpuring.ErrIO, "cannot make a socket pair: %w", err)
 	}
 	c := &Child{loop: loop, signals: pipe[0], witnessFD: pair[0], done: make(chan Status, 1), unheard: make(chan struct{}, 1), commands: map[int]func(){}}
+	c.inherited = c.CPU()
 	// Without this an orphan would stop being a descendant, and could not be ended.
 	_ = unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 	signal.Ignore(unix.SIGPIPE) // or the runtime would die of a closed standard error, whatever the handler

@@ -96,7 +96,7 @@ func (c *Child) Thread(pid, tid int) (Thread, bool) {
 func (c *Child) CPU() time.Duration {
 	var usage unix.Rusage
 	_ = unix.Getrusage(unix.RUSAGE_CHILDREN, &usage)
-	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+	return time.Duration(usage.Utime.Nano()+usage.Stime.Nano()) - c.inherited
 }
 
 // signalAll signals the program and every other descendant of this process, and

@@ -38,7 +38,7 @@ func Summary(s watch.State, run Run) (lines []string) {
 	case s.Seen&shared.SeenHIP != 0:
 		say("no hook was reached, and nothing was changed")
 	case s.Seen&shared.SeenLoaded != 0:
-		say("no hook was reached: the program never loaded CUDA's driver. It used no NVIDIA GPU, or did so in %s. %s", elsewhere, debug)
+		say("no hook was reached: the program never loaded CUDA's driver. It used no NVIDIA GPU, or did so by dlmopen or in %s. %s", elsewhere, debug)
 	case run.Obstacle != "":
 		say("no hook was reached: the program %s", run.Obstacle)
 	default:
@@ -64,7 +64,9 @@ func account(s watch.State, run Run) []string {
 		span = s.Elapsed
 	}
 	ran := fmt.Sprintf("ran for %s, the last %s of it with the GPU", seconds(s.Elapsed), seconds(span))
-	if s.Busy != nil {
+	if s.Launches+s.Waits+s.CopyingNs == 0 {
+		ran = fmt.Sprintf("ran for %s, and was not seen to give a GPU work", seconds(s.Elapsed))
+	} else if s.Busy != nil {
 		ran += fmt.Sprintf(", which was %.0f%% busy", 100**s.Busy)
 	}
 	if len(s.Processes) > 1 {
@@ -95,7 +97,7 @@ func waits(s watch.State, span time.Duration) string {
 			calls = append(calls, fmt.Sprintf("%s in %d × %s", seconds(c.Waited), c.Count, c.Name))
 		}
 	}
-	line := "waited " + seconds(s.WaitedNs) + " for the GPU"
+	line := "waited " + seconds(s.WaitedNs)
 	if time.Duration(s.WaitedNs) > span {
 		line += ", summed over threads"
 	}
@@ -107,9 +109,6 @@ func saving(s watch.State, span time.Duration, run Run) string {
 	// What a blocking wait leaves unused is not ours, nor is the cost of waking.
 	saved, unserved := min(s.SleptNs, s.WaitedNs-min(s.CpuNs, s.WaitedNs)), s.UnservedNs
 	yielded, blocked := s.Seen&shared.SeenYield != 0, s.Seen&shared.SeenBlocking != 0
-	if !yielded {
-		unserved += s.CopyingNs
-	}
 	switch {
 	case cores(saved) >= little || saved > s.CpuNs:
 		return fmt.Sprintf("sleeping saved %s (%.2f cores)", seconds(saved), cores(saved))
@@ -121,6 +120,8 @@ func saving(s watch.State, span time.Duration, run Run) string {
 		return fmt.Sprintf("that is the most (%.2f cores) that running without -observe can save", cores(s.CpuNs))
 	case cores(s.CpuNs) >= little:
 		return fmt.Sprintf("sleeping saved only %s: they were too short or too irregular to sleep through", seconds(saved))
+	case !yielded && cores(s.CopyingNs) >= little:
+		return "nothing could be saved: its copies had nothing to wait for, or this driver does not yield in them (see gpuring doctor)"
 	case !yielded || cores(s.PolledNs) >= little || s.StallCount > 0 || len(s.Open) > 0:
 		return "none was saved"
 	}

@@ -32,7 +32,7 @@ func busy(share float64) func(*watch.State) { return func(s *watch.State) { s.Bu
 func TestSummaryOfASaving(t *testing.T) {
 	require.Equal(t, []string{
 		"ran for 60.00 s, the last 10.00 s of it with the GPU, which was 92% busy",
-		"waited 9.00 s for the GPU: 9.00 s in 990 × cuStreamSynchronize",
+		"waited 9.00 s: 9.00 s in 990 × cuStreamSynchronize",
 		"used 2.50 s of CPU, 1.50 s of it in waits; sleeping saved 7.50 s (0.75 cores)",
 		"verdict: " + advice[boundByGPU],
 	}, Summary(run(9000, 8000, 1500, busy(0.92)), Run{}))
@@ -44,7 +44,7 @@ func TestSummarySaysWhyLittleWasSaved(t *testing.T) {
 		state    watch.State
 		observed bool
 	}{
-		"30.00 s for the GPU, summed over threads":  {state: run(30000, 8000, 1500)},
+		"30.00 s, summed over threads":              {state: run(30000, 8000, 1500)},
 		"hardly waits, so there is nothing to save": {state: run(100, 50, 50)},
 		"too short or too irregular":                {state: run(9000, 100, 8900)},
 		"that is the most (0.89 cores)":             {run(9000, 0, 8900), true},
@@ -82,6 +82,7 @@ func TestVerdicts(t *testing.T) {
 		"worked only while it loaded": {run(500, 400, 100, busy(0.05), working, func(s *watch.State) { s.CPUBefore = 9 * time.Second }), unclear},
 		"half and half":               {run(5000, 4000, 1000, busy(0.7), working), unclear},
 		"beside a busy neighbour":     {run(100, 0, 100, busy(1), working), unclear},
+		"asleep beside one":           {run(100, 0, 100, busy(1)), unclear},
 		"stalled":                     {run(9000, 8000, 1000, busy(1), func(s *watch.State) { s.StallCount = 1 }), unclear},
 	} {
 		require.Equal(t, c.want, verdictOf(c.state), name)

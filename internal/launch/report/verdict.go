@@ -43,7 +43,7 @@ func verdictOf(s watch.State) string {
 		return boundByCores
 	case share(s.CopyingNs) >= 0.4 && s.Seen&shared.SeenYield != 0:
 		return boundByCopies
-	case busy && (waiting >= 0.15 || own < 0.5):
+	case busy && waiting >= 0.15:
 		return boundByGPU
 	case idle && own >= 0.7 && waiting < 0.3:
 		return boundByCPU

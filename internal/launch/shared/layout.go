@@ -5,6 +5,7 @@ package shared
 const (
 	magic        = 0x326e75725f757067
 	MaxProcesses = 0x400
+	kernelsFrom  = 0x400
 	MaxThreads   = 0x1000
 
 	SeenLoaded   = 0x1
@@ -35,6 +36,7 @@ type (
 		Hash        uint64
 		Count       uint64
 		Nanoseconds uint64
+		Finished    uint64
 		At          uint32
 		Length      uint32
 		Kind        uint32
@@ -68,6 +70,7 @@ type (
 		SinceNs  uint64
 		BeforeNs uint64
 		Settled  uint64
+		Finished uint64
 		Totals   Totals
 		Fault    Fault
 		Gpus     [32]uint32
@@ -81,11 +84,12 @@ type (
 		Call        uint64
 		On          uint64
 		SinceNs     uint64
+		Yielded     uint64
 		PollSinceNs uint64
 		PollSeenNs  uint64
 		PollOn      uint64
 		PollCall    uint64
-		Unused      [7]uint64
+		Unused      [6]uint64
 	}
 	Span struct {
 		Stamp   uint64
@@ -106,12 +110,13 @@ type (
 		Seen          uint32
 		ProcessesUsed uint32
 		ThreadsUsed   uint32
-		TextUsed      uint32
+		ByProc        uint32
+		TextUsed      [2]uint32
 		TraceNext     uint64
 		DeviceNs      uint64
 		UnmetLateUs   uint32
 		UnmetCpuPpm   uint32
-		Unused        [5]uint64
+		Unused        [4]uint64
 		Threads       [4096]Thread
 		Others        Process
 		Processes     [1024]Process

@@ -13,6 +13,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strconv"
 	"sync/atomic"
 	"time"
 	"unsafe"
@@ -71,6 +72,9 @@ func New(traceRecords int) (*Memory, error) {
 		m.trace = unsafe.Slice((*Span)(unsafe.Pointer(&bytes[unsafe.Sizeof(Header{})])), traceRecords)
 	}
 	m.header.Magic = magic
+	if self == strconv.Itoa(os.Getpid()) {
+		m.header.ByProc = 1
+	}
 	m.Token = m.Token[:copy(m.header.Token[:len(m.header.Token)-1], m.Token)]
 	m.header.TraceRecords = uint64(traceRecords)
 	return m, nil

@@ -45,6 +45,11 @@ func (m *Memory) GPU(index uint32) string {
 	return fmt.Sprintf("GPU-%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:])
 }
 
+// Finished returns when the last synchronisation that succeeded on a GPU began, or 0.
+func (m *Memory) Finished(gpu uint32) time.Duration {
+	return time.Duration(load(&m.header.Names[gpu%kernelsFrom]).Finished)
+}
+
 // Readable demangles a kernel's name, and leaves nothing in it that a terminal would act on.
 func Readable(kernel string) string {
 	return strings.Map(func(r rune) rune {
@@ -125,7 +130,7 @@ func (m *Memory) Waits() (calls, gpus []Waits) {
 		return list
 	}
 	most := uint64(Now()-m.Created+time.Second) * MaxThreads
-	for i := range uint32(len(m.header.Names)) {
+	for i := range uint32(kernelsFrom) {
 		switch n := load(&m.header.Names[i]); {
 		case n.Count == 0 || n.Nanoseconds > most:
 		case n.Kind == nameCall:

@@ -28,8 +28,8 @@ func newMemory(t *testing.T, traceRecords int) *Memory {
 
 func (m *Memory) name(index, kind uint32, text string) *name {
 	n := &m.header.Names[index]
-	*n = name{At: m.header.TextUsed, Length: uint32(copy(m.header.Text[m.header.TextUsed:], text)), Kind: kind}
-	m.header.TextUsed += n.Length
+	*n = name{At: m.header.TextUsed[0], Length: uint32(copy(m.header.Text[m.header.TextUsed[0]:], text)), Kind: kind}
+	m.header.TextUsed[0] += n.Length
 	return n
 }
 

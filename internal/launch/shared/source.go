@@ -10,6 +10,7 @@ import "C"
 const (
 	magic        = C.SHARED_MAGIC
 	MaxProcesses = C.SHARED_PROCESSES
+	kernelsFrom  = C.SHARED_KERNELS_FROM
 	MaxThreads   = C.SHARED_THREADS
 
 	SeenLoaded   = C.SEEN_LOADED

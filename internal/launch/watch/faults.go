@@ -26,10 +26,12 @@ var (
 type fault struct {
 	*Incident
 	at       time.Duration
-	suspects map[int]uint64 // of an Xid: the processes that may have had it, with their launches
-	ofTheGPU bool           // it lasts until a process finds a device again
+	suspects []int // of an Xid: the processes that may have had it
+	ofTheGPU bool  // it outlasts them all
 	reported bool
 }
+
+func (f *fault) isNoDevice() bool { return f.Status == statusNoDevice }
 
 func (w *Watcher) report(f *fault) {
 	if f.reported = true; f.GPU != nil {
@@ -42,15 +44,17 @@ func (w *Watcher) report(f *fault) {
 // noteFault takes a fault that a call has returned, or that has ended a process with a dump.
 func (w *Watcher) noteFault(p, before *shared.Reading) {
 	pid, f := int(p.Pid), p.Fault
-	switch dumped := p.Ended && f.Broken == 0 && w.Host.Dumped(pid); {
-	case dumped:
+	switch written, asked := w.Host.Dump(pid); {
+	case asked: // which breaks its context
+		return
+	case written && p.Ended && f.Broken == 0:
 		f = shared.Fault{Launches: p.Totals.Launches}
 		for _, t := range p.Threads {
 			if t.Call != 0 {
 				f.Call, f.Tid, f.Gpu, f.Kernel = uint32(t.Call&shared.CallName), t.Tid, t.Gpu, t.Kernel
 			}
 		}
-	case f.When == before.Fault.When:
+	case f.When == before.Fault.When, f.Status == statusNoDevice && slices.ContainsFunc(w.open, (*fault).isNoDevice):
 		return
 	}
 	i := w.newIncident(p, f.Gpu, f.Launches, f.Kernel)
@@ -59,13 +63,13 @@ func (w *Watcher) noteFault(p, before *shared.Reading) {
 	}
 	who, _ := w.Host.Thread(pid, i.Tid)
 	i.Process, i.Thread = who.Process, who.Name
-	next := &fault{Incident: i, at: w.now, ofTheGPU: f.Status == statusNoDevice}
+	next := &fault{Incident: i, at: w.now}
 	if at := time.Duration(f.When); at >= w.memory.Created && at < w.now {
 		next.at, i.At = at, (at - w.memory.Created).Seconds()
 	}
 	// An Xid may have told of it already.
 	w.open = slices.DeleteFunc(w.open, func(earlier *fault) bool {
-		_, same := earlier.suspects[pid]
+		same := slices.Contains(earlier.suspects, pid)
 		if same && earlier.reported {
 			earlier.Call, earlier.Status, earlier.Tid = i.Call, i.Status, i.Tid
 			next.Incident, next.reported = earlier.Incident, true
@@ -82,22 +86,28 @@ func (w *Watcher) noteFault(p, before *shared.Reading) {
 // Xid takes an event, right after a look. One that ends a single context is the program's only if
 // nobody else uses that GPU, and a process of the program's may have had work on it.
 func (w *Watcher) Xid(x nvidia.Xid) {
-	f := &fault{at: w.now, suspects: map[int]uint64{}, ofTheGPU: slices.Contains(xidsOfTheGPU, x.Number)}
-	known := slices.ContainsFunc(w.faults, func(i *Incident) bool {
-		return i.uuid() == x.UUID && w.state.Elapsed.Seconds()-i.At < 2*xidGrace.Seconds()
-	}) ||
-		slices.ContainsFunc(w.open, func(other *fault) bool { return other.uuid() == x.UUID && (other.ofTheGPU || !f.ofTheGPU) })
-	if !w.gpus[x.UUID] || known || !f.ofTheGPU && !slices.Contains(xidsOfContext, x.Number) {
+	f := &fault{at: w.now, ofTheGPU: slices.Contains(xidsOfTheGPU, x.Number)}
+	known := slices.ContainsFunc(w.open, func(other *fault) bool { return other.uuid() == x.UUID && (other.ofTheGPU || !f.ofTheGPU) })
+	if w.gpus[x.UUID] == 0 || known || !f.ofTheGPU && !slices.Contains(xidsOfContext, x.Number) {
 		return
+	}
+	for _, told := range w.faults {
+		if told.uuid() == x.UUID && w.state.Elapsed.Seconds()-told.At < 2*xidGrace.Seconds() { // a status was quicker
+			if told.Xid = x.Number; f.ofTheGPU {
+				f.Incident, f.reported = told, true
+				w.open = append(w.open, f)
+			}
+			return
+		}
 	}
 	users, first := 0, &shared.Reading{}
 	for _, index := range slices.Sorted(maps.Keys(w.live)) {
 		p := w.live[index]
-		if !slices.ContainsFunc(p.Gpus[:], func(gpu uint32) bool { return w.memory.GPU(gpu) == x.UUID }) {
+		if !slices.Contains(p.Gpus[:], w.gpus[x.UUID]) {
 			continue
 		}
 		if users++; f.ofTheGPU || p.Settled < p.Totals.Launches {
-			if f.suspects[int(p.Pid)] = p.Totals.Launches; first.Pid == 0 {
+			if f.suspects = append(f.suspects, int(p.Pid)); first.Pid == 0 {
 				first = p
 			}
 		}
@@ -119,27 +129,31 @@ func (w *Watcher) reviewFaults() {
 		if !f.reported && (f.ofTheGPU || w.now-f.at >= xidGrace) {
 			w.report(f)
 		}
-		if f.reported {
+		if f.reported && !slices.Contains(w.state.Faulted, f.Headline()) {
 			w.state.Faulted = append(w.state.Faulted, f.Headline())
 		}
 	}
 }
 
+// lasts reports whether nothing has shown yet that a fault is over: work that began after it and ended well,
+// a device that is found again, or the end of its process.
 func (w *Watcher) lasts(f *fault) bool {
-	if f.ofTheGPU {
+	switch {
+	case f.ofTheGPU:
+		return w.memory.Finished(w.gpus[f.uuid()]) < f.at
+	case f.isNoDevice():
 		return w.memory.DeviceFound() < f.at
-	}
-	if f.suspects == nil {
+	case f.suspects == nil:
 		p := w.process(f.Pid)
 		return p != nil && p.Fault.Broken != 0 && time.Duration(p.Fault.When) <= f.at && w.Host.Alive(f.Pid)
 	}
-	for pid, launches := range f.suspects {
-		switch p := w.process(pid); {
-		case p == nil || !w.Host.Alive(pid):
+	left := false
+	for _, pid := range f.suspects {
+		p := w.process(pid)
+		if p == nil || !w.Host.Alive(pid) {
 			return false
-		case p.Settled >= launches:
-			delete(f.suspects, pid)
 		}
+		left = left || time.Duration(p.Finished) < f.at
 	}
-	return len(f.suspects) > 0
+	return left
 }

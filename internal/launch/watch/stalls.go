@@ -1,6 +1,7 @@
 package watch
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -12,8 +13,12 @@ import (
 	"github.com/gpuring/gpuring/internal/launch/shared"
 )
 
-// givenUp is how long after its last query a thread is still taken to poll.
-const givenUp = 1500 * time.Millisecond
+const (
+	// givenUp is how long after its next query was due a thread is still taken to poll.
+	givenUp = 1500 * time.Millisecond
+	// mostSampled is how many threads are asked for their time in a core's queue, beside those that wait.
+	mostSampled = 32
+)
 
 // waitID is the same for two readings of one call, or of the polling of one piece of work.
 type waitID struct {
@@ -23,11 +28,13 @@ type waitID struct {
 
 // wait is a call that has not returned, or work that is polled.
 type wait struct {
-	age      time.Duration // for which it was seen to run
-	user     time.Duration // the thread's own CPU at the last look
-	stopped  bool          // at the last look
-	pending  bool          // at this look
-	incident *Incident     // once it is a stall
+	age       time.Duration // for which it was seen to run
+	watched   time.Duration // the same, not cut short at the last query
+	user      time.Duration // the thread's own CPU at the last look
+	seen, gap time.Duration // of polling: its last query, and the time since the one before
+	stopped   bool          // at the last look
+	pending   bool          // at this look
+	incident  *Incident     // once it is a stall
 }
 
 // threshold is the age at which a wait is a stall, or 0 for never.
@@ -46,6 +53,9 @@ func (w *Watcher) readThreads(passed time.Duration) (overdue []*Incident) {
 	for _, index := range slices.Sorted(maps.Keys(w.live)) {
 		p := w.live[index]
 		for _, t := range p.Threads {
+			if t.Call == 0 && t.PollSinceNs == 0 && (t.Gpu == 0 || len(queued) >= mostSampled) {
+				continue
+			}
 			who, running := w.Host.Thread(int(t.Pid), int(t.Tid))
 			if before, known := w.queuedBefore[t.Tid]; known {
 				queued[t.Tid], w.state.Queued = before, max(w.state.Queued, who.Queued-before)
@@ -57,7 +67,7 @@ func (w *Watcher) readThreads(passed time.Duration) (overdue []*Incident) {
 				if waits[id] = c; !c.pending {
 					continue
 				}
-				if c.incident == nil && w.isStall(id, c) {
+				if c.incident == nil && w.isStall(id, t, c) {
 					c.incident = w.newStall(p, id, t, who)
 					found = append(found, c.incident)
 				}
@@ -122,15 +132,19 @@ func (w *Watcher) age(id waitID, t shared.Thread, who process.Thread, running bo
 	switch {
 	case !known:
 		c = &wait{age: min(time.Duration(span.EndNs-span.StartNs), passed)}
-	case id.call&shared.CallMayCompile != 0 && t.SinceNs == 0 && who.User > c.user:
+	case id.call&shared.CallMayCompile != 0 && t.Yielded != t.Call && who.User > c.user:
 		c.age = 0 // it has not waited, and is at work: the driver is compiling
 	case running && !c.stopped:
 		c.age += passed
+		c.watched += passed
 	}
 	c.user, c.stopped, c.pending = who.User, !running, running
 	if id.since != 0 { // polling counts only up to its last query
-		c.age = min(c.age, max(time.Duration(t.PollSeenNs-id.since), 0))
-		c.pending = running && w.now-time.Duration(t.PollSeenNs) < givenUp
+		if seen := time.Duration(t.PollSeenNs); seen != c.seen {
+			c.seen, c.gap = seen, min(seen-cmp.Or(c.seen, seen), w.threshold())
+		}
+		c.age = min(max(c.age, c.watched), max(c.seen-time.Duration(id.since), 0))
+		c.pending = running && w.now-c.seen < c.gap+givenUp
 	} else if running {
 		w.state.Pending, w.state.Oldest = w.state.Pending+1, max(w.state.Oldest, c.age)
 	}
@@ -140,12 +154,12 @@ func (w *Watcher) age(id waitID, t shared.Thread, who process.Thread, running bo
 	return c
 }
 
-func (w *Watcher) isStall(id waitID, c *wait) bool {
+func (w *Watcher) isStall(id waitID, t shared.Thread, c *wait) bool {
 	if w.threshold() == 0 || c.age < w.threshold() {
 		return false
 	}
-	if id.since != 0 {
-		return true // its queries return
+	if id.since != 0 || t.Yielded == t.Call {
+		return true // it is not kept out of the driver
 	}
 	locked, known := w.Host.Locked(int(id.pid))
 	if locked {

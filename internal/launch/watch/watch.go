@@ -29,8 +29,8 @@ type Host interface {
 	// Locked reports whether cuda-checkpoint has locked a process. If that is not known yet, a look
 	// follows when it is.
 	Locked(pid int) (locked, known bool)
-	// Dumped reports whether the driver has written a core dump of a process at a fault.
-	Dumped(pid int) bool
+	// Dump reports whether the driver has written a core dump of a process, and whether it was asked for one.
+	Dump(pid int) (written, asked bool)
 
 	// Warn gets each warning once, and Report each stall and fault. The incident stays the watcher's,
 	// and may be added to on its goroutine.
@@ -56,8 +56,8 @@ type Watcher struct {
 	live              map[int]*shared.Reading // by the index of the record
 	ended             []Process
 	unlisted          shared.Totals
-	gpus              map[string]bool // that the program has used
-	toldLate, toldCPU bool            // that the objective is out of reach
+	gpus              map[string]uint32 // the names of those that the program has used, by UUID
+	toldLate, toldCPU bool              // that the objective is out of reach
 	throttledBefore   time.Duration
 	queuedBefore      map[uint32]time.Duration // by thread, when it was first seen
 
@@ -69,7 +69,7 @@ type Watcher struct {
 
 // New returns a watcher that has not looked yet.
 func New(m *shared.Memory, o Options) *Watcher {
-	return &Watcher{Options: o, memory: m, now: m.Created, live: map[int]*shared.Reading{}, gpus: map[string]bool{}}
+	return &Watcher{Options: o, memory: m, now: m.Created, live: map[int]*shared.Reading{}, gpus: map[string]uint32{}}
 }
 
 // Interval is the longest time from one look to the next: an eighth of the first threshold.
@@ -160,8 +160,11 @@ func (w *Watcher) readProcesses() {
 			w.state.CPUBefore += max(time.Duration(p.BeforeNs), 0)
 		}
 		for _, gpu := range p.Gpus {
+			if gpu == 0 {
+				continue
+			}
 			if uuid := w.memory.GPU(gpu); uuid != "" && len(w.gpus) < 64 {
-				w.gpus[uuid] = true
+				w.gpus[uuid] = gpu
 				w.Host.GPU(uuid) // which starts to follow it
 			}
 		}

@@ -21,6 +21,7 @@ const uuid = "GPU-30313233-3435-3637-3839-616263646566"
 type scene struct {
 	*Watcher
 	t               *testing.T
+	header          *shared.Header
 	thread          *shared.Thread
 	record          *shared.Process
 	stopped, locked bool
@@ -36,7 +37,7 @@ func (*scene) CPU() time.Duration                { return 0 }
 func (*scene) Throttled() time.Duration          { return 0 }
 func (*scene) GPU(string) (nvidia.Usage, bool)   { return nvidia.Usage{}, false }
 func (s *scene) Locked(int) (locked, known bool) { return s.locked, true }
-func (*scene) Dumped(int) bool                   { return false }
+func (*scene) Dump(int) (written, asked bool)    { return false, false }
 func (s *scene) Warn(message string)             { s.t.Error(message) }
 func (s *scene) Report(i *Incident)              { s.reports = append(s.reports, i) }
 
@@ -48,7 +49,7 @@ func newScene(t *testing.T) *scene {
 	mapped, err := unix.Mmap(int(file.Fd()), 0, int(unsafe.Sizeof(shared.Header{})), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	require.NoError(t, errors.Join(err, file.Close()))
 	h, pid := (*shared.Header)(unsafe.Pointer(&mapped[0])), uint32(os.Getpid())
-	s := &scene{t: t, thread: &h.Threads[0], record: &h.Processes[0]}
+	s := &scene{t: t, header: h, thread: &h.Threads[0], record: &h.Processes[0]}
 	h.ThreadsUsed, h.ProcessesUsed = 1, 1
 	s.thread.Pid, s.thread.Tid, s.record.Pid, s.record.Gpus[0] = pid, pid, pid, 1
 	h.Names[1].Kind, h.Names[1].Length = shared.NameGPU, uint32(copy(h.Text[:], "0123456789abcdef"))
@@ -119,7 +120,7 @@ func TestCompilingIsNoStallUntilTheDriverWaits(t *testing.T) {
 	s.thread.Call = shared.CallMayCompile
 	work := func() { s.user += time.Second }
 	require.Zero(t, s.looks(99, work))
-	s.thread.SinceNs = uint64(s.now)
+	s.thread.Yielded = s.thread.Call
 	require.Equal(t, 8, s.looks(99, work))
 }
 
@@ -130,6 +131,31 @@ func TestPollingAgesOnlyUpToItsLastQuery(t *testing.T) {
 	require.Zero(t, s.looks(7, ask))
 	require.Zero(t, s.looks(99), "it was given up")
 	require.Equal(t, 1, s.looks(99, ask))
+}
+
+func TestSlowPollingStaysAStallBetweenItsQueries(t *testing.T) {
+	s := newScene(t)
+	s.thread.PollSinceNs = uint64(s.now)
+	for i := range 30 {
+		if i%3 == 0 {
+			s.thread.PollSeenNs = uint64(s.now)
+		}
+		require.Equal(t, i >= 9, s.looks(1) == 1, i)
+	}
+}
+
+func TestADeadGPUStaysDeadUntilWorkEndsOnIt(t *testing.T) {
+	s := newScene(t)
+	s.record.Fault = shared.Fault{Status: 719, Broken: 1, Gpu: 1, When: uint64(s.now)}
+	s.looks(1)
+	s.Xid(nvidia.Xid{UUID: uuid, Number: 79})
+	s.record.Fault.Broken, s.header.DeviceNs = 0, uint64(s.now+1)
+	s.looks(9)
+	require.Len(t, s.State().Faulted, 1)
+	require.Len(t, s.reports, 1)
+	s.header.Names[1].Finished = uint64(s.now)
+	s.looks(1)
+	require.Empty(t, s.State().Faulted)
 }
 
 func TestWhoseAnXidIs(t *testing.T) {
@@ -145,7 +171,7 @@ func TestWhoseAnXidIs(t *testing.T) {
 		"of the whole GPU":             {Xid: nvidia.Xid{UUID: uuid, Number: 79, Processes: 2}, settled: true},
 		"of another GPU":               {Xid: nvidia.Xid{UUID: "GPU-other", Number: 79}, status: -1},
 		"of a process that was killed": {Xid: nvidia.Xid{UUID: uuid, Number: 45}, status: -1},
-		"its work ends well":           {Xid: nvidia.Xid{UUID: uuid, Number: 31}, meanwhile: func(s *scene) { s.record.Settled = 5 }, status: -1},
+		"its work ends well":           {Xid: nvidia.Xid{UUID: uuid, Number: 31}, meanwhile: func(s *scene) { s.record.Finished = uint64(s.now) }, status: -1},
 		"a call then tells": {Xid: nvidia.Xid{UUID: uuid, Number: 31}, status: 700, meanwhile: func(s *scene) {
 			s.record.Fault = shared.Fault{Status: 700, Broken: 1, When: uint64(s.now)}
 		}},

@@ -7,7 +7,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -25,69 +24,90 @@ func readText(t *testing.T, path string) string {
 	return string(text)
 }
 
-func TestThePreloadLibrarysFormsAreTheDrivers(t *testing.T) {
-	number := func(text string) int {
-		n, err := strconv.Atoi(text)
-		require.NoError(t, err)
-		return n
-	}
+// prototypes returns the parameters of every version of every function, by its name with no suffix.
+func prototypes(t *testing.T) map[string][][]string {
+	all := map[string][][]string{}
 	header := readText(t, fetched(t, includeDirs[native.CUDA]+"/cudaTypedefs.h"))
-	exported := exportedFunctions(t, fetched(t, cuda13))
-	rows := regexp.MustCompile(`X\((cu.*?)\)`).FindAllStringSubmatch(readText(t, "../../../preload/src/forms.h"), -1)
-	require.Greater(t, len(rows), 40)
-	for _, row := range rows {
-		f := strings.Split(row[1], ", ")
-		name, since, until, symbol := f[0], number(f[1]), number(f[2]), f[0]+f[3]
-		assert.True(t, exported[symbol], symbol)
+	for _, m := range regexp.MustCompile(`\*PFN_(cu[A-Za-z0-9]+)_v\d+\w*\) ?\((.*)\)`).FindAllStringSubmatch(header, -1) {
+		all[m[1]] = append(all[m[1]], strings.Split(m[2], ","))
+	}
+	require.Greater(t, len(all), 400)
+	return all
+}
 
-		var parameters []string
-		next := 0
-		for _, m := range regexp.MustCompile(`PFN_`+name+`_v(\d+)\)\((.*)\)`).FindAllStringSubmatch(header, -1) {
-			if version := number(m[1]); version == since {
-				parameters = strings.Split(m[2], ", ")
-			} else if version > since && (next == 0 || version < next) {
-				next = version
+func TestEveryFunctionFitsTheHooksOneType(t *testing.T) {
+	for name, versions := range prototypes(t) {
+		for _, parameters := range versions {
+			words, floats := 0, 0
+			for _, p := range parameters {
+				switch p = strings.TrimSpace(p); {
+				case strings.Contains(p, "*"):
+					words++
+				case strings.HasPrefix(p, "float "), strings.HasPrefix(p, "double "):
+					floats++
+				case strings.HasPrefix(p, "CUipc"): // 64 bytes, on the stack, past the six registers
+					words = max(words, 6) + 8
+				default:
+					words++
+				}
 			}
-		}
-		require.NotEmpty(t, parameters, "%s has no version %d", name, since)
-		assert.Equal(t, next, until, "the version that replaces %s", symbol)
-		assert.LessOrEqual(t, len(parameters), 11, symbol)
-		assert.NotRegexp(t, `float|double|CUmemLocation`, strings.Join(parameters, ","), "%s takes more than integers", symbol)
-		if len(f) == 6 {
-			continue
-		}
-		assert.True(t, exported[symbol+f[4]], symbol+f[4])
-		stream := slices.IndexFunc(parameters, func(p string) bool { return strings.HasPrefix(p, "CUstream ") })
-		assert.Equal(t, stream, number(f[7]), "the stream of %s", symbol)
-		if detail := number(f[8]); detail >= 0 {
-			assert.Regexp(t, `^(size_t|CUstreamCaptureMode) `, parameters[detail], symbol)
+			assert.True(t, words <= 16 && floats <= 4, "%s%v", name, parameters)
 		}
 	}
 }
 
-// The runtime cannot start without the driver's undocumented export tables. It asks
-// for its functions before that, which is where the library must get in between.
-func TestTheRealRuntimeIsGivenTheHooks(t *testing.T) {
-	dir, libraries := t.TempDir(), fetched(t, "cudart/targets/x86_64-linux/lib")
-	run := func(preload, command string) string {
-		cmd := exec.Command("sh", "-c", command)
-		cmd.Env = append(os.Environ(), "D="+dir, "L="+libraries, "LD_LIBRARY_PATH="+dir+":"+libraries, "LD_PRELOAD="+preload)
+func TestThePreloadsTableIsTheDrivers(t *testing.T) {
+	all, exported := prototypes(t), exportedFunctions(t, fetched(t, cuda13))
+	rows := regexp.MustCompile(`\{"(cu\w+)(\*?)", (\w+), (\w+), (\w+)\}`).FindAllStringSubmatch(readText(t, "../../../preload/src/table.h"), -1)
+	require.Greater(t, len(rows), 60)
+	for _, row := range rows {
+		symbol, isPrefix, kind := row[1], row[2] != "", row[3]
+		at, err := strconv.Atoi(row[4])
+		matched := false
+		for name := range exported {
+			if name != symbol && (!isPrefix || !strings.HasPrefix(name, symbol)) {
+				continue
+			}
+			if matched = true; err != nil {
+				continue
+			}
+			want := `^ ?CU(stream|event|context) `
+			if kind == "FLAGS" {
+				want = `^ ?(unsigned int \*?flags|CUdevice\w* dev)`
+			}
+			base, _, _ := strings.Cut(name, "_")
+			fits := false
+			for _, parameters := range all[base] {
+				fits = fits || at < len(parameters) && regexp.MustCompile(want).MatchString(parameters[at])
+			}
+			assert.True(t, fits, "argument %d of %s: %v", at, name, all[base])
+		}
+		assert.True(t, matched, symbol)
+	}
+	for _, m := range regexp.MustCompile(`X\((cu\w+),`).FindAllStringSubmatch(readText(t, "../../../preload/src/driver.h"), -1) {
+		assert.True(t, exported[m[1]], m[1])
+	}
+}
+
+// NVIDIA's own driver loads with no GPU, and answers lookups.
+func TestRealDriversGiveTheHooksByEveryWay(t *testing.T) {
+	dir := t.TempDir()
+	run := func(env []string, command ...string) string {
+		cmd := exec.Command(command[0], command[1:]...)
+		cmd.Env = append(os.Environ(), env...)
 		out, err := cmd.CombinedOutput()
 		require.NoError(t, err, "%s", out)
 		return string(out)
 	}
-	run("", `make -C ../../.. preload LIB_OUT="$D" && gcc -DDRIVER -shared -fPIC -Wl,-Bsymbolic -o "$D/libcuda.so.1" testdata/runtime.c`)
-	for _, runtime := range []string{"libcudart.so.13", "libcudart_static.a"} {
-		run("", `gcc -o "$D/program" testdata/runtime.c "$L/`+runtime+`"`)
-		plain, hooked := run("", `"$D/program"`), run(filepath.Join(dir, "libgpuring-preload.so"), `"$D/program"`)
-		assert.Equal(t, plain, strings.ReplaceAll(hooked, "libgpuring-preload.so", "libcuda.so.1"))
-		assert.Contains(t, hooked, "\ncuMemAlloc 0 libcuda.so.1\n")
-		assert.NotContains(t, hooked, "\ncuCtxSynchronize 0 libcuda.so.1\n")
-		for _, request := range []string{
-			"cuStreamSynchronize 0", "cuStreamSynchronize 2", "cuEventSynchronize 0", "cuCtxSynchronize 0", "cuLaunchKernel 2",
-			"cuGraphLaunch 0", "cuMemcpyDtoHAsync 0", "cuMemcpy 2", "cuStreamBeginCapture 0", "cuDevicePrimaryCtxReset 0",
-		} {
-			assert.Contains(t, hooked, "\n"+request+" libgpuring-preload.so\n", runtime)
-		}
+	run(nil, "make", "-C", "../../..", "preload", "LIB_OUT="+dir)
+	run(nil, "gcc", "-Wall", "-Wextra", "-Werror", "-o", dir+"/lookups", "testdata/lookups.c", "-ldl")
+	for _, release := range []string{"driver575", "driver590"} {
+		drivers, _ := filepath.Glob(fetched(t, release) + "/cuda-compat/libcuda.so.5*")
+		require.Len(t, drivers, 1)
+		command := []string{dir + "/lookups", drivers[0], "cuStreamSynchronize", "cuCtxSynchronize", "cuLaunchKernelEx", "cuMemcpyDtoHAsync", "cuCtxCreate"}
+		assert.NotContains(t, run(nil, command...), "libgpuring")
+		hooked := run([]string{"LD_PRELOAD=" + dir + "/libgpuring-preload.so", "GPURING_DEBUG=1"}, command...)
+		assert.Contains(t, hooked, "it imports sched_yield")
+		assert.Equal(t, 5*3, strings.Count(hooked, "/libgpuring-preload.so\n"), hooked)
 	}
 }

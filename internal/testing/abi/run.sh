@@ -47,7 +47,8 @@ from_debian() (
 
 fetch cuda13 from_conda --no-deps cuda-cudart-dev_linux-64=13.2 cuda-driver-dev_linux-64=13.2 cuda-nvcc-tools=13.2
 fetch cuda12 from_conda --no-deps cuda-driver-dev_linux-64=12.0 cuda-nvcc-tools=12.0
-fetch cudart from_conda --no-deps cuda-cudart_linux-64=13.2 cuda-cudart-static_linux-64=13.2
+fetch driver575 from_conda --no-deps cuda-compat-impl=575.57.08
+fetch driver590 from_conda --no-deps cuda-compat-impl=590.48.01
 fetch hip6 from_conda hip-runtime-amd=6.3
 fetch hip5 from_debian libamdhip64-dev libamdhip64-5
 
