@@ -51,7 +51,8 @@ void _pthread_cleanup_pop(struct _pthread_cleanup_buffer *buffer, int run);
 #define THREAD_LOCAL __attribute__((tls_model("initial-exec"))) __thread
 
 // Between two launches a Python program runs so much code that ours leaves the nearest caches.
-// So a launch costs by the lines of code that it touches, and this keeps a function off them.
+// So a launch costs by the lines of code that it touches, and these put a function on them, or keep it off.
+#define INLINE inline __attribute__((always_inline))
 #define SELDOM __attribute__((cold, noinline))
 
 #define LOAD(place) __atomic_load_n(&(place), __ATOMIC_ACQUIRE)

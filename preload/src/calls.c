@@ -130,9 +130,12 @@ static SELDOM void find_gpu(struct driver *d) {
   record_gpu(device, LOAD(d->gpus[device]));
 }
 
+typedef word launch(word, word, word, word, word, word, word, word, word, word, word);
+
 // One call of a hook.
 struct call {
   const struct hook *hook;
+  enum kind kind;
   struct driver *driver;
   word *a;
   word launched;     // a kernel or graph,
@@ -140,7 +143,7 @@ struct call {
   uint64_t launches; // that came before a synchronisation
 };
 
-static inline void use_context(struct call *c, enum waiting_in in) {
+static INLINE void use_context(struct call *c, enum waiting_in in) {
   if (!own.knows_gpu) find_gpu(c->driver);
   waiter.in = in;
   if (in == IN_QUEUING) return;
@@ -148,9 +151,9 @@ static inline void use_context(struct call *c, enum waiting_in in) {
   if (in != IN_CALL) sleep_time_call();
 }
 
-static inline bool is_captured(void) { return own.capture && own.capture == LOAD(captures_ended) + 1; }
+static INLINE bool is_captured(void) { return own.capture && own.capture == LOAD(captures_ended) + 1; }
 
-static inline void before_launch(struct call *c, word what, unsigned x, unsigned y, unsigned z) {
+static INLINE void before_launch(struct call *c, word what, unsigned x, unsigned y, unsigned z) {
   struct waiter *w = &waiter;
   use_context(c, IN_QUEUING);
   c->name = kernels_find(c->launched = what);
@@ -165,13 +168,13 @@ static inline void before_launch(struct call *c, word what, unsigned x, unsigned
   w->work = mix(mix(w->work, what), x ^ (uint64_t)y << 32 ^ (uint64_t)z << 48);
 }
 
-static inline void before(struct call *c) {
+static INLINE void before(struct call *c) {
   const word *a = c->a;
   const struct {
     unsigned grid[3], block[3], shared_bytes;
     word stream;
   } *config = (const void *)a[0];
-  switch (c->hook->kind) {
+  switch (c->kind) {
   case LAUNCH:
     before_launch(c, a[0], (unsigned)a[1], (unsigned)a[2], (unsigned)a[3]);
     break;
@@ -201,19 +204,22 @@ static inline void before(struct call *c) {
   case COPY_ANY:
   case COPY_SHAPE:
     use_context(c, IN_COPY);
+    break;
+  default:
+    break;
   }
 }
 
-static inline word stream_of(const struct call *c) { return c->hook->argument == NONE && c->hook->kind != LAUNCH_CONFIG ? ANY : waiter.on; }
+static INLINE word stream_of(const struct call *c) { return c->hook->argument == NONE && c->kind != LAUNCH_CONFIG ? ANY : waiter.on; }
 
-static inline void note_work(const struct call *c) {
+static INLINE void note_work(const struct call *c) {
   if (!LOAD(queries_pending)) return;
-  if (c->hook->kind != RECORD) queries_note_work(stream_of(c));
-  if (c->hook->kind == RECORD || c->hook->kind == LAUNCH_GRAPH) queries_note_record(c->hook->kind == RECORD ? waiter.on : ANY);
+  if (c->kind != RECORD) queries_note_work(stream_of(c));
+  if (c->kind == RECORD || c->kind == LAUNCH_GRAPH) queries_note_record(c->kind == RECORD ? waiter.on : ANY);
 }
 
-static inline void after_launch(struct call *c) {
-  if (c->name == UNSEEN) c->name = c->hook->kind == LAUNCH_GRAPH ? 0 : kernels_name(c->driver, c->launched);
+static INLINE void after_launch(struct call *c) {
+  if (c->name == UNSEEN) c->name = c->kind == LAUNCH_GRAPH ? 0 : kernels_name(c->driver, c->launched);
   if (is_captured()) return;
   STORE(process->recent[ADD(process->totals.launches, 1) % SHARED_RECENT], (uint32_t)c->name);
   if (LOAD(last_stream) != waiter.on) STORE(last_stream, waiter.on);
@@ -222,11 +228,11 @@ static inline void after_launch(struct call *c) {
 }
 
 // Work has ended well. It is taken to include the last launch, unless it is known to be another stream's.
-static inline void after_finish(const struct call *c) {
+static INLINE void after_finish(const struct call *c) {
   enum { LEGACY = 1 };
-  word last = LOAD(last_stream), on = c->hook->kind == SYNC || c->hook->kind == QUERY_EVENT ? ANY : stream_of(c);
+  word last = LOAD(last_stream), on = c->kind == SYNC || c->kind == QUERY_EVENT ? ANY : stream_of(c);
   if (on == ANY || on == last || (on | last) == LEGACY) STORE(process->settled, c->launches);
-  if (c->hook->kind == QUERY_EVENT || c->hook->kind == QUERY_STREAM) return;
+  if (c->kind == QUERY_EVENT || c->kind == QUERY_STREAM) return;
   record_finished(waiter.since);
   faults_clear(LOAD(thread->gpu), waiter.since);
 }
@@ -234,13 +240,13 @@ static inline void after_finish(const struct call *c) {
 // A copy synchronises if it is to pageable memory, or to any host memory with no stream given.
 static bool copy_synchronised(const struct call *c) {
   enum { MEMORY_TYPE = 2, PAGEABLE = 0, PINNED = 1, UNKNOWN = 99 };
-  const struct hook *h = c->hook;
-  if (h->kind == COPY || h->kind == COPY_SHAPE) return h->kind == COPY_SHAPE && waiter.looked;
-  if (h->kind == COPY_BACK && (waiter.looked || h->argument == NONE)) return true;
+  bool has_stream = c->hook->argument != NONE;
+  if (c->kind == COPY || c->kind == COPY_SHAPE) return c->kind == COPY_SHAPE && waiter.looked;
+  if (c->kind == COPY_BACK && (waiter.looked || !has_stream)) return true;
   KEEP_ERRNO;
   unsigned type = UNKNOWN;
   if (c->a[0] && c->driver->cuPointerGetAttributes) c->driver->cuPointerGetAttributes(1, &(int){MEMORY_TYPE}, &(unsigned *){&type}, c->a[0]);
-  return type == PAGEABLE || (type == PINNED && h->argument == NONE);
+  return type == PAGEABLE || (type == PINNED && !has_stream);
 }
 
 // cuGetProcAddress gives the address of the function that the driver exports for the version asked.
@@ -249,15 +255,16 @@ static void give_hook(const struct call *c) {
   if (hook) *address = hook;
 }
 
-static SELDOM void after_rare_success(const struct call *c) {
+static SELDOM void after_rare_success(struct call call) {
+  const struct call *c = &call;
   KEEP_ERRNO;
   const word *a = c->a;
   unsigned flags;
   int active = 0;
-  switch (c->hook->kind) {
+  switch (c->kind) {
   case RELEASE:
   case RESET:
-    if (c->hook->kind == RELEASE && c->driver->cuDevicePrimaryCtxGetState) c->driver->cuDevicePrimaryCtxGetState((int)a[0], &flags, &active);
+    if (c->kind == RELEASE && c->driver->cuDevicePrimaryCtxGetState) c->driver->cuDevicePrimaryCtxGetState((int)a[0], &flags, &active);
     if (!active) faults_clear((uint32_t)a[0] + 1, now());
     own.knows_gpu = false;
     break;
@@ -270,20 +277,23 @@ static SELDOM void after_rare_success(const struct call *c) {
     break;
   case GET_FUNCTION:
   case GET_KERNEL:
-    kernels_note(*(word *)a[0], c->hook->kind == GET_KERNEL ? UNASKED_KERNEL : UNASKED_FUNCTION);
+    kernels_note(*(word *)a[0], c->kind == GET_KERNEL ? UNASKED_KERNEL : UNASKED_FUNCTION);
     break;
   case KERNEL_TO_FUNCTION:
     kernels_note(*(word *)a[0], kernels_find(a[1]) == UNSEEN ? UNASKED_FUNCTION : kernels_name(c->driver, a[1]));
     break;
   case INSTANTIATE:
   case UPDATE:
-    kernels_note_graph(c->driver, c->hook->kind == UPDATE ? a[0] : *(word *)a[0], a[1]);
+    kernels_note_graph(c->driver, c->kind == UPDATE ? a[0] : *(word *)a[0], a[1]);
+    break;
+  default:
+    break;
   }
 }
 
 // Reports whether the call was one that synchronises.
-static inline bool after(struct call *c, int status) {
-  enum kind kind = c->hook->kind;
+static INLINE bool after(struct call *c, int status) {
+  enum kind kind = c->kind;
   if (kind == END_CAPTURE) ADD(captures_ended, 1);
   if (kind == INIT) faults_note_init(waiter.call, status);
   if (status != OK) {
@@ -324,12 +334,12 @@ static inline bool after(struct call *c, int status) {
   case COMPILE:
     return false;
   default:
-    after_rare_success(c);
+    after_rare_success(*c);
     return false;
   }
 }
 
-static inline void leave(void) {
+static INLINE void leave(void) {
   waiter.in = NO_CALL;
   STORE(thread->call, 0);
   own.cleanup = NULL;
@@ -344,6 +354,49 @@ static void abandon(void *unused) {
   leave();
 }
 
+// A launch's kind is a constant where this is inlined, which leaves it a short, straight path.
+static INLINE word call_hooked(struct hook *h, enum kind kind, word *a, double f0, double f1, double f2, double f3) {
+  struct call c = {.hook = h, .kind = kind, .driver = &drivers[h->driver], .a = a};
+  struct _pthread_cleanup_buffer cleanup;
+  word on = kind == LAUNCH ? a[8] : kind == LAUNCH_CONFIG || kind == FLAGS || h->argument == NONE ? 0 : a[h->argument];
+  bool is_query = kind == QUERY_EVENT || kind == QUERY_STREAM;
+
+  // A call from within a call is a profiler's or a forwarding library's, and part of the outer one.
+  // To look functions up is no use of the GPU.
+  bool noted = __builtin_expect(waiter.in == NO_CALL && kind != GET_ADDRESS, true);
+  if (noted) {
+    if (!thread) first_call_of_thread();
+    if (!LOAD(h->call)) first_call(h);
+    uint32_t call = LOAD(h->call);
+    if (is_query) queries_before(call & CALL_NAME, on);
+    else if (__builtin_expect(waiter.since, 0)) sleep_end(false);
+    _pthread_cleanup_push(own.cleanup = &cleanup, abandon, NULL);
+    struct shared_thread *t = thread;
+    waiter.in = IN_CALL;
+    waiter.call = call & CALL_NAME;
+    STORE(t->on, waiter.on = on);
+    STORE(t->since_ns, 0);
+    STORE(t->kernel, 0);
+    STORE(t->call, call + (own.serial += CALL_SERIAL));
+    before(&c);
+  }
+
+  word result;
+  if (kind == LAUNCH || kind == LAUNCH_CONFIG) result = ((launch *)(void *)h->real)(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
+  else if (kind == FLAGS) result = h->row->flags(c.driver, h->real, a, h->argument);
+  else result = h->real(WORDS(a), f0, f1, f2, f3);
+
+  if (kind == GET_ADDRESS && (int)result == OK) give_hook(&c);
+  if (!noted) return result;
+  if (!thread) first_call_of_thread(); // it has forked meanwhile
+  bool synchronised = after(&c, (int)result);
+  if (waiter.since && !is_query) sleep_end(synchronised);
+  leave();
+  _pthread_cleanup_pop(&cleanup, 0);
+  if (is_query) queries_after(waiter.call, on, kind == QUERY_EVENT, (int)result);
+  return result;
+}
+
 // The unwinder calls this as an exception passes calls_enter. The compiler's own would need libgcc_s in every process.
 HIDDEN __attribute__((used)) _Unwind_Reason_Code calls_unwound(int version, _Unwind_Action actions) {
   (void)version;
@@ -353,7 +406,7 @@ HIDDEN __attribute__((used)) _Unwind_Reason_Code calls_unwound(int version, _Unw
 
 // Returns how many of so many words can be read from a caller's frame up. On a small stack of the program's own
 // making, the next page may not be there. The kernel tells, by how it refuses a bad call that reads it.
-static inline size_t readable_words(word from, size_t words) {
+static INLINE size_t readable_words(word from, size_t words) {
   word page = (from + words * sizeof(word) - 1) & -(word)4096;
   if (page < from || page == own.readable) return words;
   KEEP_ERRNO;
@@ -364,9 +417,11 @@ static inline size_t readable_words(word from, size_t words) {
 
 #ifdef __x86_64__
 #define IN_REGISTERS(each) each a0, each a1, each a2, each a3, each a4, each a5
+#define REST_OF_ELEVEN(s) s[0], s[1], s[2], s[3], s[4]
 #define ON_STACK(arguments) arguments->overflow_arg_area
 #else
 #define IN_REGISTERS(each) each a0, each a1, each a2, each a3, each a4, each a5, each a6, each a7
+#define REST_OF_ELEVEN(s) s[0], s[1], s[2]
 #define ON_STACK(arguments) arguments.__stack
 #endif
 
@@ -375,47 +430,15 @@ HIDDEN __attribute__((hot, used, no_sanitize("address", "thread"))) word calls_e
 #ifdef __GCC_HAVE_DWARF2_CFI_ASM
   __asm__(".cfi_personality 0x1b, calls_unwound");
 #endif
-  enum { REGISTERS = sizeof((word[]){IN_REGISTERS()}) / sizeof(word), STACKED = 16 - REGISTERS };
-  word a[16] = {IN_REGISTERS()};
+  enum { REGISTERS = sizeof((word[]){IN_REGISTERS()}) / sizeof(word) };
+  struct hook *h = &hooks[(union { double bits; uint64_t number; }){number}.number];
   va_list rest;
   va_start(rest, number);
-  const volatile word *stacked = ON_STACK(rest);
+  const volatile word *stacked = ON_STACK(rest); // a sanitizer's memcpy would object to reading past the arguments
   va_end(rest);
-  size_t readable = readable_words((word)stacked, STACKED);
-  for (size_t i = 0; i < readable; i++) a[REGISTERS + i] = stacked[i]; // a sanitizer's memcpy would object
-  struct hook *h = &hooks[(union { double bits; uint64_t number; }){number}.number];
-  struct call c = {.hook = h, .driver = &drivers[h->driver], .a = a};
-  struct _pthread_cleanup_buffer cleanup;
-  word on = h->argument == NONE || h->kind == FLAGS ? 0 : a[h->argument];
-  bool is_query = h->kind == QUERY_EVENT || h->kind == QUERY_STREAM;
-
-  // A call from within a call is a profiler's or a forwarding library's, and part of the outer one.
-  // To look functions up is no use of the GPU.
-  bool noted = waiter.in == NO_CALL && h->kind != GET_ADDRESS;
-  if (noted) {
-    if (!thread) first_call_of_thread();
-    if (!LOAD(h->call)) first_call(h);
-    if (is_query) queries_before(LOAD(h->call) & CALL_NAME, on);
-    else if (waiter.since) sleep_end(false);
-    _pthread_cleanup_push(own.cleanup = &cleanup, abandon, NULL);
-    waiter.in = IN_CALL;
-    waiter.call = LOAD(h->call) & CALL_NAME;
-    STORE(thread->on, waiter.on = on);
-    STORE(thread->since_ns, 0);
-    STORE(thread->kernel, 0);
-    STORE(thread->call, LOAD(h->call) + (own.serial += CALL_SERIAL));
-    before(&c);
-  }
-
-  word result = h->kind == FLAGS ? h->row->flags(c.driver, h->real, a, h->argument) : h->real(WORDS(a), f0, f1, f2, f3);
-
-  if (h->kind == GET_ADDRESS && (int)result == OK) give_hook(&c);
-  if (!noted) return result;
-  if (!thread) first_call_of_thread(); // it has forked meanwhile
-  bool synchronised = after(&c, (int)result);
-  if (waiter.since && !is_query) sleep_end(synchronised);
-  leave();
-  _pthread_cleanup_pop(&cleanup, 0);
-  if (is_query) queries_after(waiter.call, on, h->kind == QUERY_EVENT, (int)result);
-  return result;
+  if (h->kind == LAUNCH_CONFIG) return call_hooked(h, LAUNCH_CONFIG, (word[11]){IN_REGISTERS()}, 0, 0, 0, 0);
+  if (__builtin_expect(h->kind == LAUNCH, true)) return call_hooked(h, LAUNCH, (word[11]){IN_REGISTERS(), REST_OF_ELEVEN(stacked)}, 0, 0, 0, 0);
+  word a[16] = {IN_REGISTERS()};
+  for (size_t i = 0, count = readable_words((word)stacked, LENGTH(a) - REGISTERS); i < count; i++) a[REGISTERS + i] = stacked[i];
+  return call_hooked(h, h->kind, a, f0, f1, f2, f3);
 }
