@@ -18,6 +18,9 @@
 //	in a pageable copy           cuEventCreate, and cuEventRecord on that stream
 //	for room in a full queue     cuEventCreate, and cuEventRecord and cuStreamQuery on that stream
 //
+// A query or sync of its default stream covers the blocking streams, and only a record there
+// orders them. A record on a blocking stream falls behind the default stream's work.
+//
 // HIP's has the worst of ROCm 6.2 to 7, as read from their source: destroying a
 // stream waits for it; a query or sync of an event breaks a capture on the event's
 // stream, and is a violation once that stream is destroyed; a sync keeps other

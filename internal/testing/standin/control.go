@@ -69,6 +69,10 @@ func (c *Controller) DropSignals(words, callbacks bool) {
 	c.call("standin_drop_signals", words, callbacks)
 }
 
+// LoadLazily sets whether CUDA loads a kernel when it is first looked up. Later records
+// then complete only with all the work that was queued before that.
+func (c *Controller) LoadLazily(on bool) { c.call("standin_lazy", on) }
+
 // Holding returns how many calls wait for the device in a free, in a copy with
 // pageable memory, or for room in a queue. On CUDA they hold up other calls.
 func (c *Controller) Holding() int { return c.call("standin_holding") }

@@ -63,6 +63,10 @@ EXPORT int NAME(cuStreamDestroy_v2, hipStreamDestroy)(handle h) {
   ENTER(NEED_HEALTH);
   FIND(stream, s, STREAM, h);
   s->object.live = 0;
+  if (s->shadow) {
+    s->shadow->object.live = 0;
+    pthread_cond_signal(&s->shadow->wake);
+  }
   s->capture = CAPTURE_NONE;
   clear(&s->captured);
   pthread_cond_signal(&s->wake);
@@ -84,21 +88,39 @@ static int may_wait(stream *s) {
   return CAPTURE_UNSUPPORTED;
 }
 
+// A query or sync of the default stream covers the blocking ones, and orders nothing.
+static int covers(const stream *s, const stream *other) {
+  return other == s || (s == s->object.context->legacy && other->blocking && other->object.context == s->object.context);
+}
+
 EXPORT int NAME(cuStreamQuery, hipStreamQuery)(handle h) {
   ENTER(NEED_HEALTH);
   FIND_STREAM(s, h);
   TRY(may_wait(s));
-  if (s == current()->legacy) TRY(follow_default(s));
+  if (HIP && s == current()->legacy) TRY(follow_default(s));
   BLOCK_WHILE(!HIP && s->full);
-  return s->retired < s->queued ? NOT_READY : OK;
+  if (!s->object.live) return violation(INVALID_HANDLE, "the stream was destroyed during the call");
+  for (stream *other = streams; other; other = other->next) {
+    if (covers(s, other) && other->retired < other->queued) return NOT_READY;
+  }
+  return OK;
 }
 
 EXPORT int NAME(cuStreamSynchronize, hipStreamSynchronize)(handle h) {
   ENTER(NEED_HEALTH);
   FIND_STREAM(s, h);
   TRY(may_wait(s));
-  if (s == current()->legacy) TRY(follow_default(s));
-  return wait_for(s, s->queued, 0);
+  if (s != current()->legacy) return wait_for(s, s->queued, 0);
+  size_t count = 0;
+  stream *first = streams;
+  for (stream *other = first; other; other = other->next) count++;
+  uint64_t queued[count], *next = queued;
+  for (stream *other = first; other; other = other->next) *next++ = other->queued;
+  next = queued;
+  for (stream *other = first; other; other = other->next, next++) {
+    if (covers(s, other)) TRY(wait_for(other, *next, 0));
+  }
+  return OK;
 }
 
 EXPORT int NAME(cuStreamIsCapturing, hipStreamIsCapturing)(handle h, int *capture) {
@@ -160,8 +182,20 @@ EXPORT int NAME(cuEventDestroy_v2, hipEventDestroy)(handle h) {
   return OK;
 }
 
+static int busy(const stream *s) { return s && s->retired < s->queued; }
+
+// CUDA's record falls behind the default stream's work, if its stream is a blocking one, and behind
+// a lazy load. Its stream does not, so it is made on a hidden one that follows them all.
 int record(event *e, stream *s) {
-  BLOCK_WHILE(HIP ? e->syncing : s->object.context->freeing || s->copying || s->full);
+  context *c = s->object.context;
+  BLOCK_WHILE(HIP ? e->syncing : c->freeing || s->copying || s->full);
+  if (!HIP && s->object.live && !s->capture && s != c->legacy && (busy(c->loading) || (s->blocking && busy(c->legacy)))) {
+    if (!s->shadow) (s->shadow = new_stream(c, 0))->hidden = 1;
+    TRY(follow(s->shadow, s));
+    if (s->blocking) TRY(follow(s->shadow, c->legacy));
+    if (c->loading) TRY(follow(s->shadow, c->loading));
+    s = s->shadow;
+  }
   return submit(s, (op){.kind = OP_RECORD, .ref = e});
 }
 
@@ -355,13 +389,22 @@ EXPORT int NAME(cuModuleUnload, hipModuleUnload)(handle h) {
   return OK;
 }
 
+// A lazy load is done when all the work before it is.
+static int load(context *c) {
+  if (!c->loading || !c->loading->object.live) (c->loading = new_stream(c, 0))->hidden = 1;
+  for (stream *s = streams; s; s = s->next) {
+    if (s->object.context == c) TRY(follow(c->loading, s));
+  }
+  return OK;
+}
+
 EXPORT int NAME(cuModuleGetFunction, hipModuleGetFunction)(handle *f, handle h, const char *name) {
   ENTER(NEED_HEALTH);
   FIND(module, m, MODULE, h);
   for (int i = 0; i < KERNELS; i++) {
     if (strcmp(name, kernel_names[i]) == 0) {
       *f = m->functions[i];
-      return OK;
+      return lazy && !m->found[i]++ ? load(current()) : OK;
     }
   }
   return NOT_FOUND;

@@ -10,7 +10,7 @@ __thread thread_state self;
 device devices[DEVICES];
 stream *streams;
 block *blocks;
-int initialized, drop_words, drop_callbacks, version = NAME(13000, 60300003), spun;
+int initialized, drop_words, drop_callbacks, version = NAME(13000, 60300003), spun, lazy;
 
 struct hook {
   hook *next;
@@ -143,11 +143,12 @@ void destroy_objects(context *c, unsigned kinds) {
     if (o->context != c || !(kinds >> o->kind & 1)) continue;
     reclaimed += counted(o) && !c->device->status;
     if (o->kind == BLOCK && o->live) unmap((block *)o);
-    if (o->kind == STREAM) { // its thread drops whatever is left
-      ((stream *)o)->retired = ((stream *)o)->queued;
-      ((stream *)o)->capture = CAPTURE_NONE;
-    }
     o->live = 0;
+  }
+  for (stream *s = streams; s && kinds >> STREAM & 1; s = s->next) {
+    if (s->object.context != c) continue;
+    s->retired = s->queued; // its thread drops whatever is left
+    s->capture = CAPTURE_NONE;
   }
   wake_all();
 }
@@ -289,6 +290,12 @@ EXPORT int standin_drop_signals(int words, int callbacks) {
   LOCK();
   drop_words = words;
   drop_callbacks = callbacks;
+  return OK;
+}
+
+EXPORT int standin_lazy(int on) {
+  LOCK();
+  lazy = on && !HIP;
   return OK;
 }
 

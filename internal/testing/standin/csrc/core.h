@@ -80,7 +80,7 @@ typedef struct {
 struct context {
   object object;
   device *device;
-  stream *legacy, *whole;
+  stream *legacy, *whole, *loading;
   uint64_t id; // a primary context keeps its handle through a reset, but not this
   unsigned flags;
   int holding; // calls that wait for its work, and keep others out meanwhile
@@ -114,6 +114,7 @@ typedef struct {
 struct stream {
   object object;
   stream *next; // among all streams
+  stream *shadow; // has the records that fall behind it
   int blocking, has_thread;
   int hidden;        // the driver's own, so it is no leak
   uint64_t owner;    // the thread whose per-thread stream it is, or 0
@@ -142,6 +143,7 @@ typedef struct {
 typedef struct {
   object object;
   handle functions[KERNELS];
+  int found[KERNELS];
 } module;
 
 typedef struct {
@@ -166,7 +168,7 @@ extern __thread thread_state self;
 extern device devices[DEVICES];
 extern stream *streams;
 extern block *blocks;
-extern int initialized, drop_words, drop_callbacks, version, spun;
+extern int initialized, drop_words, drop_callbacks, version, spun, lazy;
 
 // What an exported call needs; each level includes those before it.
 typedef enum { NEED_NOTHING, NEED_INIT, NEED_CONTEXT, NEED_HEALTH, NEED_SUBMIT } need;
