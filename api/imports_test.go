@@ -22,7 +22,9 @@ var layers = [][]string{
 	{"plan", "internal/predict", "internal/workload"},
 	{"reactor", "internal/loop", "internal/sys/gstate"},
 	{"fill"},
-	{"gpu", "internal/driver"},
+	{"internal/driver"},
+	{"internal/wait"},
+	{"gpu"},
 	{"gpu/dispatch", "gpu/readback", "gpu/registry"},
 	{"gpu/cuda", "gpu/hip", "gpu/sim", "internal/devices", "internal/driver/kernels", "internal/driver/native", "internal/driver/simdriver"},
 	{"bench", "capi", "cmd", "examples", "internal/launch", "metrics", "preload", "python"},
@@ -62,11 +64,14 @@ func objection(folder, path string) string {
 		return "imports point down the layers"
 	case imported == "internal/sys/gstate" && !under("fill", "internal/loop"):
 		return "only what runs coroutines or callbacks may read the runtime's internals"
-	case path == "C" && !under("capi", "internal/driver/native", "internal/launch/process", "internal/testing/standin"):
-		return "only the drivers, the C library and the launcher's fork use cgo"
+	case path == "C" && !under("capi", "internal/driver/native", "internal/launch/nvidia", "internal/launch/process", "internal/testing/standin"):
+		return "only the drivers, the C library and the launcher's fork and driver calls use cgo"
 	case ours || !strings.Contains(host, ".") || strings.HasPrefix(path, "golang.org/x/sys/"):
 		return ""
 	case strings.HasPrefix(path, "github.com/prometheus/") && under("metrics", "examples/server", "internal/launch/report"):
+		return ""
+	case path == "github.com/go-analyze/charts" && under("bench/internal/chart"),
+		path == "github.com/ianlancetaylor/demangle" && under("internal/launch/shared"):
 		return ""
 	case strings.HasPrefix(path, "github.com/stretchr/testify") && under("internal/testing/rig", "internal/testing/nouring/nouringtest"):
 		return ""
@@ -90,13 +95,15 @@ func TestImportsPointDown(t *testing.T) {
 
 func TestWrongImportsAreObjectedTo(t *testing.T) {
 	for folder, path := range map[string]string{
-		"fill":         module + "/gpu",
-		"gpu":          module + "/gpu/sim",
-		"gpu/readback": module + "/gpu/cuda",
-		"gpu/dispatch": module + "/internal/sys/gstate",
-		"reactor":      "C",
-		"bench":        module + "/internal/testing/standin",
-		"gpu/registry": "github.com/prometheus/client_golang/prometheus",
+		"fill":            module + "/gpu",
+		"internal/wait":   module + "/gpu",
+		"internal/driver": module + "/internal/wait",
+		"gpu":             module + "/gpu/sim",
+		"gpu/readback":    module + "/gpu/cuda",
+		"gpu/dispatch":    module + "/internal/sys/gstate",
+		"reactor":         "C",
+		"bench":           module + "/internal/testing/standin",
+		"gpu/registry":    "github.com/prometheus/client_golang/prometheus",
 	} {
 		assert.NotEmpty(t, objection(folder, path), "%s imports %s", folder, path)
 	}

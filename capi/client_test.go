@@ -35,6 +35,8 @@ func run(t *testing.T, limit time.Duration, env []string, args ...string) string
 	return string(out)
 }
 
+var fallbackWarning = regexp.MustCompile(`(?m)^.* WARN gpuring: io-uring was asked for.*\n`)
+
 func read(t *testing.T, path string) string {
 	t.Helper()
 	text, err := os.ReadFile(path)
@@ -91,6 +93,21 @@ func TestInstalledLibrary(t *testing.T) {
 	cuda, err := standin.Build(native.CUDA)
 	require.NoError(t, err)
 	libraries := map[string]string{"sim": dir + "/none", "cuda": cuda}
+	t.Run("random programs agree with plain", func(t *testing.T) {
+		const programs = 400
+		driver := t.TempDir()
+		require.NoError(t, os.Symlink(cuda, driver+"/libcuda.so.1"))
+		digests := func(name string, more ...string) string {
+			program := filepath.Join(dir, name)
+			run(t, build, nil, slices.Concat([]string{cc, "-O2", "../preload/testdata/random.c", "-o", program}, strict, more, []string{"-pthread", "-ldl"})...)
+			output := run(t, build, []string{"LD_LIBRARY_PATH=" + driver + ":" + lib}, program, "../internal/driver/kernels/kernels.ptx", fmt.Sprint(programs))
+			return fallbackWarning.ReplaceAllString(output, "")
+		}
+		plain := digests("plain")
+		require.Equal(t, programs, strings.Count(plain, "\n"))
+		require.Equal(t, plain, digests("library", append(flags("--libs"), "-DLIBRARY")...))
+	})
+
 	static := flags("--static", "--libs")
 	static[slices.Index(static, "-lgpuring")] = "-l:libgpuring.a"
 
@@ -123,7 +140,7 @@ func TestInstalledLibrary(t *testing.T) {
 					}
 					output := run(t, 30*time.Second, env, client, driver, name)
 					if nouringtest.Refusal() != nil { // each open then warns, as it should
-						output = regexp.MustCompile(`(?m)^.* WARN gpuring: io-uring was asked for.*\n`).ReplaceAllString(output, "")
+						output = fallbackWarning.ReplaceAllString(output, "")
 					}
 					require.Equal(t, want, output)
 				})

@@ -9,7 +9,6 @@ import (
 	"log/slog"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/gpuring/gpuring"
@@ -33,7 +32,6 @@ type device struct {
 	*gpu.Device
 	handle   uint64
 	maxMarks int
-	overdue  atomic.Int32 // records of all its streams
 
 	mu      sync.Mutex
 	closed  bool
@@ -176,6 +174,7 @@ func (d *device) keep(made *gpu.Stream, err error) (uint64, error) {
 		return 0, badHandle(d, d.handle)
 	}
 	s := &stream{Stream: made, owner: d}
+	s.done.Store(new(make(chan struct{})))
 	d.streams[s] = struct{}{}
 	return publish(s, &s.handle), nil
 }
@@ -215,5 +214,10 @@ func closeAtExit() error {
 	for _, d := range open {
 		err = errors.Join(err, d.Reactor().Close(ctx))
 	}
+	go func() {
+		defer cancel()
+		core.StopReleases()
+	}()
+	<-ctx.Done()
 	return err
 }

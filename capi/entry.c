@@ -117,6 +117,11 @@ int gpuring_stream_native(gpuring_stream stream, void **native) {
 
 int gpuring_stream_cancel(gpuring_stream stream) { return ENTER(grStreamCancel(stream)); }
 
+int gpuring_stream_keep(gpuring_stream stream, int kept, int *in_use) {
+  if (in_use) *in_use = 0;
+  return ENTER(grStreamKeep(stream, kept, in_use));
+}
+
 int gpuring_stream_close(gpuring_stream stream) { return ENTER(grStreamClose(stream)); }
 
 int gpuring_expect(gpuring_stream stream, int64_t length_ns) { return ENTER(grExpect(stream, length_ns)); }

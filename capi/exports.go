@@ -195,9 +195,14 @@ func grStreamNative(h C.gpuring_stream, out *C.uintptr_t) C.int {
 }
 
 //export grStreamCancel
-func grStreamCancel(h C.gpuring_stream) C.int {
+func grStreamCancel(h C.gpuring_stream) C.int { return on(h, (*stream).cancel) }
+
+//export grStreamKeep
+func grStreamKeep(h C.gpuring_stream, kept C.int, inUse *C.int) C.int {
 	return on(h, func(s *stream) error {
-		s.callers.cancel()
+		if core.Track(s.Stream).Keep(kept != 0) && inUse != nil {
+			*inUse = 1
+		}
 		return nil
 	})
 }
@@ -213,34 +218,25 @@ func grExpect(h C.gpuring_stream, length C.int64_t) C.int {
 //export grSync
 func grSync(h C.gpuring_stream, point C.gpuring_point, rows, timeout C.int64_t, out *C.gpuring_mark) C.int {
 	return on(h, func(s *stream) error {
-		return s.sync(uint64(point), int(rows), time.Duration(timeout), (*mark)(unsafe.Pointer(out)))
+		return s.sync(uint64(point), int(rows), time.Duration(timeout), false, (*mark)(unsafe.Pointer(out)))
 	})
 }
 
 //export grSyncSlice
 func grSyncSlice(h C.gpuring_stream, point C.gpuring_point, rows, slice C.int64_t, out *C.gpuring_mark) C.int {
 	return on(h, func(s *stream) error {
-		return s.syncBy(unlessIdle, uint64(point), int(rows), time.Duration(slice), (*mark)(unsafe.Pointer(out)))
+		return s.sync(uint64(point), int(rows), time.Duration(slice), true, (*mark)(unsafe.Pointer(out)))
 	})
 }
 
 //export grRecord
 func grRecord(h C.gpuring_stream, point C.gpuring_point, rows C.int64_t, out *C.gpuring_mark) C.int {
-	return record(always, h, point, rows, out)
+	return on(h, func(s *stream) error { return s.record(false, uint64(point), int(rows), (*mark)(unsafe.Pointer(out))) })
 }
 
 //export grRecordAsync
 func grRecordAsync(h C.gpuring_stream, point C.gpuring_point, rows C.int64_t, out *C.gpuring_mark) C.int {
-	return record(promptly, h, point, rows, out)
-}
-
-func record(how marking, h C.gpuring_stream, point C.gpuring_point, rows C.int64_t, out *C.gpuring_mark) C.int {
-	return on(h, func(s *stream) error {
-		if out == nil {
-			return errNoResult
-		}
-		return s.record(how, uint64(point), int(rows), (*mark)(unsafe.Pointer(out)))
-	})
+	return on(h, func(s *stream) error { return s.record(true, uint64(point), int(rows), (*mark)(unsafe.Pointer(out))) })
 }
 
 //export grWait
@@ -254,11 +250,11 @@ func grPoll(m C.gpuring_mark, ended *C.int) C.int {
 		if ended == nil {
 			return errNoResult
 		}
-		a, err := s.find(uint64(m.sequence))
+		t, err := s.track(uint64(m.sequence))
 		if err != nil {
 			return err
 		}
-		done, err := a.poll()
+		done, err := t.Poll(uint64(m.sequence))
 		if done {
 			*ended = 1
 		}

@@ -23,7 +23,7 @@ extern "C" {
 #endif
 
 #define GPURING_ABI_MAJOR 1
-#define GPURING_ABI_MINOR 1
+#define GPURING_ABI_MINOR 2
 
 /* The codes have the same numbers in Go and Python. */
 enum {
@@ -230,7 +230,7 @@ int gpuring_get_point_stats(gpuring_device device, gpuring_point_stats *stats, s
 /* ---- Streams ---- */
 
 /* Serves a cudaStream_t, CUstream or hipStream_t of any context on the device. It
- * must be alive whenever it is marked, and until gpuring_stream_close returns.
+ * must be alive while it is marked, and while a mark of it is waited for or watched.
  *
  * NULL, the legacy stream and the per-thread stream are those of the context that
  * is current on this thread, or of the primary one if that is not on the device.
@@ -244,8 +244,8 @@ int gpuring_adopt(gpuring_device device, void *native, gpuring_stream *stream);
 /* Serves a cudaEvent_t, CUevent or hipEvent_t, in place of cudaEventSynchronize.
  * The result is marked and closed as a stream is, and its marks end when the event
  * is done: at once if it was never recorded, and with either record if it is
- * recorded again meanwhile. The event must live until they have ended or the handle
- * is closed, and is not queried between such times. Since 1.1. */
+ * recorded again meanwhile. The event must be alive as a stream must, and
+ * while a mark of it is polled. Since 1.1. */
 int gpuring_adopt_event(gpuring_device device, void *event, gpuring_stream *stream);
 
 /* Serves every stream of the context that gpuring_adopt would find for NULL, in
@@ -264,9 +264,15 @@ int gpuring_stream_native(gpuring_stream stream, void **native);
  * the stream. Their work goes on, and later calls are not affected. */
 int gpuring_stream_cancel(gpuring_stream stream);
 
+/* A wait that times out or is cancelled stays until a driver call on its adopted stream
+ * has returned, which is long only beside a launch on that stream's full queue. With
+ * kept, it does not stay, and the caller keeps the stream alive until this call sets
+ * *in_use to 0. in_use may be NULL. Since 1.2. */
+int gpuring_stream_keep(gpuring_stream stream, int kept, int *in_use);
+
 /* Ends the stream's waits with CLOSED, and its handle. It destroys the stream
- * unless that was adopted. Queued work still runs. It waits for a record that
- * the driver holds up, and may make one. */
+ * unless that was adopted. Queued work still runs. It waits for a driver call that
+ * is under way on the stream, and makes none on an adopted one. */
 int gpuring_stream_close(gpuring_stream stream);
 
 /* ---- Waiting ----
@@ -278,39 +284,40 @@ int gpuring_stream_close(gpuring_stream stream);
  * hours. 0 says nothing. A wrong length costs little. Since 1.1. */
 int gpuring_expect(gpuring_stream stream, int64_t length_ns);
 
-/* Waits for the work queued so far, in place of cudaStreamSynchronize. It is
- * gpuring_record and gpuring_wait, but returns at once for an idle stream. */
+/* Waits for the work queued so far, in place of cudaStreamSynchronize. It returns
+ * at once for an idle stream, and orders no streams. */
 int gpuring_sync(gpuring_stream stream);
 
 /* gpuring_sync with a point, rows and a timeout. mark may be NULL; otherwise it
- * gets the mark, so that a wait that timed out can be taken up again. With a
- * timeout it marks as gpuring_record_async does, so the driver cannot hold it up. */
+ * gets the mark, so that a wait that timed out can be taken up again, or polled, while
+ * the stream lives. Once eight such marks of a stream are unfinished, the last may
+ * come to cover later work: so any number of timeouts use nothing up. */
 int gpuring_sync_with(gpuring_stream stream, gpuring_point point, int64_t rows, int64_t timeout_ns, gpuring_mark *mark);
 
 /* gpuring_sync_with for a caller that has no deadline, but returns now and then,
- * as an interpreter does to handle signals. It marks on the calling thread, which
- * is faster, and which the driver may hold up past the slice. Since 1.1. */
+ * as an interpreter does to handle signals. It is faster, and a launch on the
+ * stream's full queue may hold it up past the slice. Since 1.1. */
 int gpuring_sync_slice(gpuring_stream stream, gpuring_point point, int64_t rows, int64_t slice_ns, gpuring_mark *mark);
 
-/* Marks the work queued so far, and nothing later. point may be 0 for the
- * stream's own. rows is the batch's size, on which lengths are learnt, or 0.
+/* Marks the work queued so far, and nothing later, as cudaEventRecord does. point may
+ * be 0 for the stream's own. rows is the batch's size, on which lengths are learnt, or 0.
  * Fails with LIMIT while max_marks are unfinished, with DEVICE_LOST or DRIVER,
  * and with CAPTURING, leaving the capture whole, while the stream captures. */
 int gpuring_record(gpuring_stream stream, gpuring_point point, int64_t rows, gpuring_mark *mark);
 
-/* gpuring_record for an event loop. Another thread's free or pageable copy can
- * hold up a record for as long as a kernel runs; this then returns within 10 ms.
- * The record goes on, so the mark may cover later work too, and the record's
- * failure is the mark's result. The per-thread stream is marked on the calling
- * thread all the same. Since 1.1. */
+/* The first half of gpuring_sync_with, for an event loop. Another thread's free or
+ * pageable copy can hold up a record for as long as a kernel runs; this then returns
+ * within 10 ms. The mark may then cover later work too, and the record's failure is
+ * its result. The per-thread stream is marked on the calling thread all the same.
+ * Since 1.1. */
 int gpuring_record_async(gpuring_stream stream, gpuring_point point, int64_t rows, gpuring_mark *mark);
 
 /* Blocks until the mark ends, and returns its result. A mark may be awaited many
  * times, or never. The plan "block" heeds no timeout and no cancel. */
 int gpuring_wait(gpuring_mark mark, int64_t timeout_ns);
 
-/* Never blocks. Sets *ended to 1 and returns the mark's result, or sets it to 0
- * and returns GPURING_OK. */
+/* Sets *ended to 1 and returns the mark's result, or sets it to 0 and returns
+ * GPURING_OK. It blocks no longer than a wait with a timeout of 0. */
 int gpuring_poll(gpuring_mark mark, int *ended);
 
 /* ---- Queues, for a host with its own event loop ---- */

@@ -11,6 +11,7 @@ import (
 	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/internal/loop"
 	"github.com/gpuring/gpuring/internal/sys"
+	"github.com/gpuring/gpuring/internal/wait"
 )
 
 // completion has the layout of gpuring_completion.
@@ -38,7 +39,8 @@ func (*queue) kind() string { return "queue" }
 
 type watch struct {
 	waiter loop.Waiter
-	target awaited
+	track  *wait.Track
+	seq    uint64
 	result completion
 	ready  bool
 	next   *watch // among the ready or the spare
@@ -59,7 +61,7 @@ func (q *queue) watch(m mark, token uint64) error {
 	if err != nil {
 		return err
 	}
-	target, err := s.find(m.sequence)
+	track, err := s.track(m.sequence)
 	if err != nil {
 		return err
 	}
@@ -74,8 +76,8 @@ func (q *queue) watch(m mark, token uint64) error {
 		return errs.New(gpuring.ErrLimit, "the queue holds %d tokens, which is its capacity: drain it first", q.capacity)
 	}
 	w := q.take()
-	w.target, w.result, w.ready = target, completion{token: token}, false
-	if err := target.subscribe(&w.waiter); err != nil {
+	w.track, w.seq, w.result, w.ready = track, m.sequence, completion{token: token}, false
+	if err := track.Subscribe(w.seq, &w.waiter); err != nil {
 		return err
 	}
 	q.watches[token] = w
@@ -101,7 +103,7 @@ func (q *queue) complete(w *watch, code gpuring.Code) {
 	if q.watches == nil {
 		return
 	}
-	w.target, w.result.code, w.ready, w.next = awaited{}, int32(code), true, nil
+	w.track, w.result.code, w.ready, w.next = nil, int32(code), true, nil
 	if q.first == nil {
 		q.first = w
 		q.waker.Wake()
@@ -112,7 +114,7 @@ func (q *queue) complete(w *watch, code gpuring.Code) {
 }
 
 // withdraw reports whether it took w back before its result was on its way.
-func (w *watch) withdraw() bool { return !w.ready && w.target.unsubscribe(&w.waiter) }
+func (w *watch) withdraw() bool { return !w.ready && w.track.Unsubscribe(w.seq, &w.waiter) }
 
 func (q *queue) cancel(token uint64) error {
 	q.mu.Lock()

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"context"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -13,6 +14,8 @@ import (
 	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/internal/loop"
 	"github.com/gpuring/gpuring/internal/predict"
+	"github.com/gpuring/gpuring/internal/sys"
+	"github.com/gpuring/gpuring/internal/wait"
 )
 
 // mark has the layout of gpuring_mark.
@@ -22,17 +25,15 @@ var core = bridge.Into((*gpu.Device)(nil))
 
 type stream struct {
 	*gpu.Stream
-	handle    uint64
-	owner     *device
-	callers   callers
-	handovers handovers
-	deferred  deferredMarks
-	expect    atomic.Int64 // the next mark's length, or 0
+	handle uint64
+	owner  *device
+	done   atomic.Pointer[chan struct{}] // of the waits that begin now; a cancel closes and replaces it
+	expect atomic.Int64                  // the next mark's length, or 0
 
 	// The range of the sequence numbers that C has been given, which wrap. A mark
 	// is plain data there, so one outside the range is refused.
 	mu             sync.Mutex
-	marks          loop.Source
+	marked         bool
 	oldest, newest uint64
 }
 
@@ -75,63 +76,18 @@ func (h hints) options() []gpu.MarkOption {
 	return options
 }
 
-// idle returns a mark that has ended, if s has no work. Its last mark may be pending all
-// the same, on a stream that was destroyed and whose handle the driver has reused.
-func (s *stream) idle(h hints) (op loop.Op, idle bool, err error) {
-	m, idle, err := core.Idle(s.Stream, h.options())
-	if op = loop.Op(m.Op()); idle {
-		idle, _ = awaited{op: op}.poll()
+// give returns a mark's number, and lets C know of it unless out is nil.
+func (s *stream) give(m gpu.Mark, out *mark) uint64 {
+	_, seq := loop.Op(m.Op()).Source()
+	if out == nil {
+		return seq
 	}
-	return op, idle, err
-}
-
-// recordNow records on this thread, which need not be the caller's.
-func (s *stream) recordNow(h hints) (loop.Op, error) {
-	m, err := core.Record(s.Stream, h.options())
-	return loop.Op(m.Op()), err
-}
-
-// marking is how a call gets its mark.
-type marking int
-
-const (
-	always     marking = iota // it records, on the caller's thread
-	unlessIdle                // the same, but an idle stream gives a mark that has ended
-	promptly                  // the same, on another thread
-)
-
-// mark marks the work queued so far, and stores the mark in out unless that is nil.
-func (s *stream) mark(how marking, h hints, out *mark) (a awaited, err error) {
-	local, err := core.Check(s.Stream)
-	switch {
-	case err != nil:
-	case how == promptly && !local:
-		a, err = s.handOver(h)
-	case how == always:
-		a.op, err = s.recordNow(h)
-	default:
-		var idle bool
-		if a.op, idle, err = s.idle(h); err == nil && !idle {
-			a.op, err = s.recordNow(h)
-		}
-	}
-	if err == nil && out != nil {
-		*out = mark{s.handle, s.number(a)}
-	}
-	return a, err
-}
-
-// number returns the sequence number by which C knows a mark.
-func (s *stream) number(a awaited) uint64 {
-	if a.deferred != nil {
-		return s.deferred.number(a.deferred)
-	}
-	source, seq := a.op.Source()
+	*out = mark{s.handle, seq}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
-	case s.marks == nil:
-		s.marks, s.oldest, s.newest = source, seq, seq
+	case !s.marked:
+		s.marked, s.oldest, s.newest = true, seq, seq
 	case int64(seq-s.newest) > 0:
 		s.newest = seq
 	case int64(seq-s.oldest) < 0:
@@ -140,62 +96,85 @@ func (s *stream) number(a awaited) uint64 {
 	return seq
 }
 
-// find is the inverse of number.
-func (s *stream) find(seq uint64) (awaited, error) {
+// track returns the track of a mark that C has been given.
+func (s *stream) track(seq uint64) (*wait.Track, error) {
 	s.mu.Lock()
-	source, given := s.marks, seq-s.oldest <= s.newest-s.oldest
-	s.mu.Unlock()
-	if source != nil && given {
-		return awaited{op: loop.NewOp(source, seq)}, nil
+	defer s.mu.Unlock()
+	if !s.marked || seq-s.oldest > s.newest-s.oldest {
+		return nil, errs.New(gpuring.ErrBadHandle, "%v has given no mark %#x", s, seq)
 	}
-	if a, ok := s.deferred.find(seq); ok {
-		return a, nil
-	}
-	return awaited{}, errs.New(gpuring.ErrBadHandle, "%v has given no mark %#x", s, seq)
+	return core.Track(s.Stream), nil
 }
 
-// record is mark for a call that does not wait.
-func (s *stream) record(how marking, point uint64, rows int, out *mark) error {
+// record marks the work queued so far. With async the driver cannot hold it up.
+func (s *stream) record(async bool, point uint64, rows int, out *mark) (err error) {
 	h, err := s.takeHints(point, rows)
+	var m gpu.Mark
+	switch {
+	case out == nil:
+		return errNoResult
+	case err != nil:
+	case async:
+		m, err = core.BeginSync(s.Stream, h.options(), wait.Later)
+	default:
+		m, err = s.Mark(h.options()...)
+	}
 	if err == nil {
-		_, err = s.mark(how, h, out)
+		s.give(m, out)
 	}
 	return err
 }
 
-// sync marks and waits, within the timeout unless that is negative.
-func (s *stream) sync(point uint64, rows int, timeout time.Duration, out *mark) error {
-	if timeout < 0 {
-		return s.syncBy(unlessIdle, point, rows, timeout, out)
-	}
-	return s.syncBy(promptly, point, rows, timeout, out)
-}
-
-func (s *stream) syncBy(how marking, point uint64, rows int, timeout time.Duration, out *mark) error {
+// sync marks and waits, within the timeout unless that is negative. A slice is no deadline.
+func (s *stream) sync(point uint64, rows int, timeout time.Duration, slice bool, out *mark) error {
 	h, err := s.takeHints(point, rows)
 	if err != nil {
 		return err
 	}
-	c := s.callers.enter(timeout)
-	defer s.callers.leave(c)
-	if out == nil && (how == promptly || timeout < 0) { // Sync hands over as it needs to, but gives no mark
-		return c.result(s.Sync(c, h.options()...))
+	done, deadline := s.limits(timeout)
+	how := wait.Timed
+	if (timeout < 0 || slice) && !core.Group(s.Device()).Blocked() {
+		how = wait.Untimed
 	}
-	a, err := s.mark(how, h, out)
+	m, err := core.BeginSync(s.Stream, h.options(), how)
 	if err != nil {
 		return err
 	}
-	return c.result(a.wait(c))
+	return s.await(s.give(m, out), done, deadline)
 }
 
 func (s *stream) wait(seq uint64, timeout time.Duration) error {
-	a, err := s.find(seq)
-	if err != nil {
+	if _, err := s.track(seq); err != nil {
 		return err
 	}
-	c := s.callers.enter(timeout)
-	defer s.callers.leave(c)
-	return c.result(a.wait(c))
+	done, deadline := s.limits(timeout)
+	return s.await(seq, done, deadline)
+}
+
+// limits returns what ends a call that begins now. A negative timeout is none.
+func (s *stream) limits(timeout time.Duration) (done <-chan struct{}, deadline int64) {
+	if timeout < 0 {
+		return *s.done.Load(), sys.Never
+	}
+	return *s.done.Load(), sys.Add(sys.Now(), timeout)
+}
+
+func (s *stream) await(seq uint64, done <-chan struct{}, deadline int64) error {
+	if ended, err := core.Track(s.Stream).WaitUntil(seq, done, deadline); ended {
+		return err
+	}
+	select {
+	case <-done:
+		return errs.Interrupted(context.Canceled)
+	default:
+		return errs.Interrupted(context.DeadlineExceeded)
+	}
+}
+
+// cancel ends the calls that are under way.
+func (s *stream) cancel() error {
+	close(*s.done.Swap(new(make(chan struct{}))))
+	return nil
 }
 
 func (s *stream) close() error {

@@ -34,7 +34,7 @@ func TestSyncAllocatesNothing(t *testing.T) {
 	for _, out := range []*mark{nil, new(mark)} {
 		for _, timeout := range []time.Duration{-1, time.Hour} {
 			require.Zero(t, allocs.Warm(200, func() {
-				if failed := s.sync(point, 1000, timeout, out); failed != nil {
+				if failed := s.sync(point, 1000, timeout, false, out); failed != nil {
 					err = failed
 				}
 			}))
@@ -51,23 +51,6 @@ func TestExpectedLengthGoesToTheNextMarkAlone(t *testing.T) {
 		require.NoError(t, err)
 		require.Equal(t, []gpu.MarkOption{gpu.Rows(7), gpu.Expect(want)}, h.options())
 	}
-}
-
-func TestEarlierTimerNeitherEndsNorLosesALaterDeadline(t *testing.T) {
-	var p callers
-	p.leave(p.enter(time.Millisecond))
-	began := time.Now()
-	c := p.enter(20 * time.Millisecond)
-	<-c.Done()
-	require.GreaterOrEqual(t, time.Since(began), 20*time.Millisecond)
-	p.leave(c)
-
-	p.leave(p.enter(time.Hour))
-	c = p.enter(time.Millisecond)
-	<-c.Done()
-	require.ErrorIs(t, c.result(gpuring.ErrCancelled), gpuring.ErrTimeout)
-	p.leave(c)
-	require.NoError(t, p.enter(-1).Err())
 }
 
 func TestPanicBecomesACode(t *testing.T) {

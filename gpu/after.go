@@ -1,6 +1,8 @@
 package gpu
 
 import (
+	"cmp"
+
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/errs"
@@ -17,7 +19,7 @@ func (s *Stream) After(m Mark) error {
 	if m.stream == nil || m.stream.dev != s.dev {
 		return errs.New(gpuring.ErrInvalid, "the mark is the zero value, or belongs to another device than %v", s.dev)
 	}
-	if _, err := s.check(); err != nil {
+	if err := s.check(); err != nil {
 		return err
 	}
 	return s.enqueue(m.precede)
@@ -25,7 +27,7 @@ func (s *Stream) After(m Mark) error {
 
 // precede is After, for a caller with the right to submit to the other stream.
 func (m Mark) precede(drv driver.Driver, other driver.Stream) error {
-	pending, err := m.stream.withEvent(m.seq, func(event driver.Event) error { return drv.After(other, event) })
+	pending, err := m.stream.track.WithEvent(m.seq, func(event driver.Event) error { return drv.After(other, cmp.Or(event, m.stream.event)) })
 	if !pending && err == nil {
 		return drv.Uncaptured(other)
 	}

@@ -1,9 +1,8 @@
 package gpu
 
 import (
+	"cmp"
 	"errors"
-	"sync"
-	"time"
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
@@ -24,68 +23,31 @@ func (d *Device) call(fn func(driver.Driver) error) error { return d.callBy(fals
 
 // callBy is call. A question about a stream passes calls that are blocked.
 func (d *Device) callBy(question bool, fn func(driver.Driver) error) error {
-	slot, err := d.enterBy(question, nil, d.loop.Now())
+	slot, err := d.enter(question, d.loop.Now())
 	if err != nil {
 		return err
 	}
-	defer d.limiter.leave(slot)
+	defer d.waits.Limiter.Leave(slot)
 	return d.checked(fn(d.driver))
 }
 
-func (d *Device) enterBy(question bool, done <-chan struct{}, now int64) (slot int, err error) {
-	if question && d.Err() == nil {
-		if slot, ok := d.limiter.enter(questionSlots, now); ok {
-			return slot, nil
-		}
-	}
-	return d.enter(done, now)
-}
-
-// elsewhere runs fn on another goroutine, since its driver calls may block. On a
-// virtual clock, which must stay deterministic, it runs fn at once.
-func (d *Device) elsewhere(fn func()) {
-	if d.loop.Virtual() {
-		fn()
-	} else {
-		go fn()
-	}
-}
-
-// errInterrupted stands for a context's error, where the context may not be asked.
-var errInterrupted = errors.New("interrupted")
-
-var tickers = sync.Pool{New: func() any { return time.NewTicker(time.Hour) }}
-
 // enter takes a slot of the limiter for a call that is not a query.
-func (d *Device) enter(done <-chan struct{}, now int64) (slot int, err error) {
-	if err := d.Err(); err != nil {
+func (d *Device) enter(question bool, now int64) (slot int, err error) {
+	if err = d.Err(); err != nil {
 		return 0, err
 	}
-	if slot, ok := d.limiter.enter(callSlots, now); ok {
-		return slot, nil
+	slot, ok, stuck := d.waits.Enter(question, d.dead, now)
+	if !ok {
+		return 0, cmp.Or(stuck, d.Err())
 	}
-	d.limiter.queued.Add(1)
-	defer signal(d.limiter.freed) // several slots may have come free with one signal
-	defer d.limiter.queued.Add(-1)
-	recheck := tickers.Get().(*time.Ticker)
-	recheck.Reset(100 * time.Millisecond)
-	defer tickers.Put(recheck)
-	defer recheck.Stop()
-	for {
-		now = d.loop.Now()
-		if slot, ok := d.limiter.enter(callSlots, now); ok {
-			return slot, nil
-		}
-		if err := d.stuck(now); err != nil {
-			return 0, err
-		}
-		select {
-		case <-d.limiter.freed:
-		case <-recheck.C:
-		case <-d.dead:
-			return 0, d.Err()
-		case <-done:
-			return 0, errInterrupted
-		}
+	return slot, nil
+}
+
+// untimed runs a driver call that takes no slot, since it must never wait for one.
+func (d *Device) untimed(fn func() error) error {
+	if !d.waits.Limiter.EnterUntimed() {
+		return d.Err()
 	}
+	defer d.waits.Limiter.LeaveUntimed()
+	return d.checked(fn())
 }

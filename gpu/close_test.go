@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
+	"unsafe"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -144,7 +145,7 @@ func TestLateWorkTouchesNothingThatWasFreedOrReused(t *testing.T) {
 		before, _ := c.Live()
 		require.NoError(t, c.Reactor.Close(rig.Context(t)))
 		requireCode(t, gpuring.ErrClosed, rig.Receive(t, result))
-		require.NoError(t, errors.Join(out.Free(), scratch.Free()))
+		require.NoError(t, scratch.Free())
 		after, _ := c.Live()
 		require.Equal(t, before.Allocations, after.Allocations)
 
@@ -173,17 +174,37 @@ func TestClosedStreamsWorkStillRuns(t *testing.T) {
 	})
 }
 
-func TestCloseLeaksWhatAClosedStreamStillUses(t *testing.T) {
-	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
-		scratch := got(c.Device.Alloc(8))
-		s, _ := c.gated()
-		require.NoError(t, s.Fill(scratch, 1))
-		require.NoError(t, s.Close())
-		before, _ := c.Live()
-		require.NoError(t, c.Device.Close(rig.Context(t)))
-		after, _ := c.Live()
-		require.Equal(t, before.Allocations, after.Allocations)
-	})
+func TestADeviceThatIsClosedWhileItsWorkRunsIsReleasedWhenThatEnds(t *testing.T) {
+	for _, stream := range []string{"open", "closed", "adopted", "adopted and closed"} {
+		t.Run(stream, func(t *testing.T) {
+			eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
+				if c.Kind == rig.Sim {
+					t.Skip("the simulated device stops when it is closed")
+				}
+				goroutines := goleak.IgnoreCurrent()
+				scratch, s := got(c.Device.Alloc(8)), c.Stream()
+				if strings.HasPrefix(stream, "adopted") {
+					s = got(c.Device.Adopt(0))
+				}
+				gate := got(c.Device.AllocHost(8))
+				require.NoError(t, s.Launch(c.Kernel(kernels.Gate), gpu.Shape{}, gate.Addr(), uint64(rig.Patience)))
+				require.NoError(t, s.Fill(scratch, 1))
+				if strings.HasSuffix(stream, "closed") {
+					require.NoError(t, s.Close())
+				}
+				before, _ := c.Live()
+				require.NoError(t, c.Device.Close(rig.Context(t)))
+				after, _ := c.Live()
+				require.Equal(t, before.Allocations, after.Allocations)
+				rig.UntilStack(t, "the release waited", "gpu.(*Device).release(")
+
+				(*atomic.Uint64)(unsafe.Pointer(&gate.Bytes()[0])).Store(1)
+				require.NoError(t, gate.Free())
+				rig.Eventually(t, "the release ended", func() bool { return goleak.Find(goroutines) == nil })
+				requireNothingLive(t, c.Rig)
+			})
+		})
+	}
 }
 
 func TestStreamsThatComeAndGoHoldLittle(t *testing.T) {

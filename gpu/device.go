@@ -14,6 +14,7 @@ import (
 	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/internal/loop"
 	"github.com/gpuring/gpuring/internal/sys"
+	"github.com/gpuring/gpuring/internal/wait"
 	"github.com/gpuring/gpuring/reactor"
 )
 
@@ -42,15 +43,11 @@ type Device struct {
 	driver   driver.Driver
 	info     Info
 	options  Options
-	cpus     float64
-	limiter  callLimiter
+	waits    wait.Group
 	watchdog watchdog
-	tally    tally
-
-	onLoop      pollSet
-	sharedSeats seatGroup // for goroutines
-	ownSeats    seatGroup // for callers that are locked to their threads
-	seatsGiven  bool      // by Options.Seats, which then binds those too
+	stalls   atomic.Uint64
+	unnamed  wait.PointTally
+	clearing chan struct{} // full while a Stream's Clear is in the driver
 
 	queued  atomic.Int32 // streams that we made and the driver must find a queue for
 	adopted atomic.Int32
@@ -64,12 +61,12 @@ type Device struct {
 	released chan struct{}
 	sweeping sync.Mutex // orders the frees that follow Close
 
-	mu           sync.Mutex
-	streams      map[int]*Stream
-	lastStream   int
-	points       map[string]*Point
-	owned        owned
-	spareReports []*loopReport
+	mu         sync.Mutex
+	streams    map[int]*Stream
+	lastStream int
+	points     map[string]*Point
+	owned      owned
+	tallies    map[string]*wait.PointTally
 }
 
 var errDeviceClosed = errs.New(gpuring.ErrClosed, "the device is closed")
@@ -79,31 +76,27 @@ func newDevice(r *reactor.Reactor, drv driver.Driver, o Options) (*Device, error
 		return nil, errs.New(gpuring.ErrInvalid, "the reactor is nil")
 	}
 	d := &Device{
-		reactor: r, loop: loop.Of(r), driver: drv, info: Info(drv.Info()), cpus: sys.CPUs(), seatsGiven: o.Seats != 0,
-		dead: make(chan struct{}), released: make(chan struct{}),
-		streams: map[int]*Stream{}, points: map[string]*Point{},
+		reactor: r, loop: loop.Of(r), driver: drv, info: Info(drv.Info()),
+		dead: make(chan struct{}), released: make(chan struct{}), clearing: make(chan struct{}, 1),
+		streams: map[int]*Stream{}, points: map[string]*Point{}, tallies: map[string]*wait.PointTally{},
 		owned: owned{resources: map[*resource]struct{}{}},
 	}
 	var err error
-	if d.options, err = o.filled(d.info.MaxMarks, d.cpus); err != nil {
+	if o, err = o.filled(d.info.MaxMarks); err != nil {
 		return nil, err
 	}
-	switch {
-	case d.loop.Naive():
-		d.options.Seats = maxSeats
-	case d.loop.Virtual():
-		d.options.Seats = -1
+	d.options, d.waits = o, wait.Group{
+		Name: d.String(), Loop: d.loop, Seats: o.Seats, MaxMarks: o.MaxMarks, HardwarePark: o.HardwarePark,
+		StallAfter: o.StallAfter, StuckAfter: o.StuckAfter, OnReport: o.OnReport, Awaited: d.watchdog.arm,
 	}
-	d.limiter.init()
-	d.watchdog.init(d)
-	if err = d.onLoop.init(d, &d.loop.Alarm); err != nil {
-		if refusal := d.loop.Refusal(); errors.Is(refusal, gpuring.ErrClosed) {
-			err = refusal // its eventfd is gone
-		}
+	if d.watchdog.init(d); d.info.Bells {
+		d.waits.NewBell = drv.NewBell
+	}
+	if err = d.waits.Init(); err != nil {
 		return nil, err
 	}
 	if err = d.loop.Attach((*part)(d)); err != nil {
-		d.onLoop.closeBell()
+		d.waits.LeaveLoop()
 		return nil, err
 	}
 	return d, nil
@@ -112,12 +105,12 @@ func newDevice(r *reactor.Reactor, drv driver.Driver, o Options) (*Device, error
 // part is a Device as its loop sees it.
 type part Device
 
-func (p *part) Next() int64              { return min(p.onLoop.dueAt(), p.watchdog.virtual.Load()) }
-func (p *part) Expected(now int64) int64 { return p.onLoop.expected(now) }
+func (p *part) Next() int64              { return min(p.waits.Next(), p.watchdog.virtual.Load()) }
+func (p *part) Expected(now int64) int64 { return p.waits.Expected(now) }
 func (p *part) Shut() <-chan struct{}    { return (*Device)(p).shut() }
 
 func (p *part) Look(now int64, eager bool) {
-	if p.onLoop.round(now, eager); now >= p.watchdog.virtual.Load() {
+	if p.waits.Look(now, eager); now >= p.watchdog.virtual.Load() {
 		p.watchdog.virtual.Store(sys.Never)
 		p.watchdog.tick()
 	}
@@ -184,7 +177,7 @@ func (d *Device) fail(err error) (first bool) {
 		d.failure.Store(&err)
 		close(d.dead)
 		for _, s := range d.allStreams() {
-			s.fail(err)
+			s.track.Fail(err)
 		}
 		d.watchdog.stop()
 	})
@@ -195,14 +188,14 @@ func (d *Device) allStreams() []*Stream {
 	d.mu.Lock()
 	streams := slices.Collect(maps.Values(d.streams))
 	d.mu.Unlock()
-	slices.SortFunc(streams, func(a, b *Stream) int { return a.id - b.id })
+	slices.SortFunc(streams, func(a, b *Stream) int { return a.ID() - b.ID() })
 	return streams
 }
 
 // Close ends every wait with gpuring.ErrClosed, and releases the device's
-// streams, modules, graphs and device memory. It does not wait for the GPU: if
-// work may still run, or the device is poisoned, the memory is leaked instead.
-// Buffers of AllocHost stay valid until their own Free.
+// streams, modules, graphs and device memory. It does not wait for the GPU: while
+// work still runs, they are released when it ends. Those of a poisoned device are
+// leaked. Buffers of AllocHost stay valid until their own Free.
 //
 // If ctx ends while a driver call has not returned, Close fails with
 // gpuring.ErrTimeout or gpuring.ErrCancelled, and the release goes on. It may
@@ -217,12 +210,11 @@ func (d *Device) Close(ctx context.Context) error {
 func (d *Device) shut() <-chan struct{} {
 	d.shutOnce.Do(func() {
 		d.fail(errDeviceClosed)
-		d.onLoop.closeBell() // now, because the loop may close its eventfd next
-		go func() {
-			d.release()
+		d.waits.LeaveLoop() // now, because the loop may close its eventfd next
+		go d.release(sync.OnceFunc(func() {
 			d.loop.Detach((*part)(d))
 			close(d.released)
-		}()
+		}))
 	})
 	return d.released
 }

@@ -2,13 +2,12 @@ package gpu
 
 import (
 	"cmp"
+	"maps"
 	"slices"
-	"sync/atomic"
 	"time"
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
-	"github.com/gpuring/gpuring/internal/loop"
 	"github.com/gpuring/gpuring/reactor"
 )
 
@@ -35,13 +34,11 @@ func (d *Device) Health() Health {
 	if d.Err() == nil {
 		d.watchdog.asked(now)
 	}
-	h := Health{Err: cmp.Or(d.Err(), d.stuck(now))}
+	h := Health{Err: cmp.Or(d.Err(), d.waits.Stuck(now))}
 	for _, s := range d.allStreams() {
-		s.mu.Lock()
-		if s.stalled {
-			h.Stalled = append(h.Stalled, Stall{s.id, s.oldestWait(d.loop.Now())})
+		if status := s.track.Status(); status.Stalled {
+			h.Stalled = append(h.Stalled, Stall{s.ID(), status.OldestWait})
 		}
-		s.mu.Unlock()
 	}
 	if h.Err == nil && len(h.Stalled) > 0 {
 		h.Err = d.stallError(h.Stalled[0])
@@ -51,34 +48,6 @@ func (d *Device) Health() Health {
 
 func (d *Device) stallError(s Stall) error {
 	return errs.New(gpuring.ErrStalled, "%v stream %d makes no progress, and its oldest wait began %v ago", d, s.Stream, s.OldestWait.Round(time.Millisecond))
-}
-
-// stuck returns an error if a driver call has taken too long.
-func (d *Device) stuck(now int64) error {
-	if age := d.limiter.oldest(allSlots, now); age >= d.options.StuckAfter {
-		return errs.New(gpuring.ErrStuck, "the driver of %v is stuck: a call has not returned for %v", d, age.Round(time.Millisecond))
-	}
-	return nil
-}
-
-// oldestWait needs Stream.mu, and a reading of the clock that was taken under it.
-func (s *Stream) oldestWait(now int64) time.Duration {
-	for seq := s.done.Load(); seq != s.sought; {
-		seq++
-		if at := s.pending(seq).awaitedAt; at != 0 {
-			return time.Duration(max(now-at, 0))
-		}
-	}
-	return 0
-}
-
-type tally struct {
-	served            [2]atomic.Uint64 // by cursor
-	cancelled, failed atomic.Uint64
-	stalls            atomic.Uint64
-	waited            loop.Meter
-	unnamed           pointTally
-	named             map[string]*pointTally // under Device.mu
 }
 
 // Stats is a snapshot of a device. A wait here is one that began before its
@@ -105,35 +74,26 @@ type Stats struct {
 
 // Stats returns a snapshot. It makes no driver call, and works after Close.
 func (d *Device) Stats() Stats {
-	t, streams := &d.tally, d.allStreams()
+	t, streams := &d.waits.Tally, d.allStreams()
 	stats := Stats{
-		Streams:         len(streams),
-		ServedByLoop:    t.served[byLoop].Load(),
-		ServedByCallers: t.served[bySeat].Load(),
-		Cancelled:       t.cancelled.Load(),
-		Failed:          t.failed.Load(),
-		Stalls:          t.stalls.Load(),
-		Lost:            gpuring.CodeOf(d.Err()) == gpuring.ErrDeviceLost,
+		Streams: len(streams), ServedByLoop: t.Served[0].Load(), ServedByCallers: t.Served[1].Load(),
+		Cancelled: t.Cancelled.Load(), Failed: t.Failed.Load(), Stalls: d.stalls.Load(),
+		Lost: gpuring.CodeOf(d.Err()) == gpuring.ErrDeviceLost,
 	}
-	stats.WaitTime.Counts, stats.WaitTime.Sum = t.waited.Read()
-	for _, point := range append(d.pointTallies(), &t.unnamed) {
-		point.addTo(&stats.Waiting)
-	}
-	for _, k := range d.allSeats() {
-		stats.Wakeups += k.alarm.Wakeups.Load()
-		stats.Asleep += time.Duration(k.alarm.Asleep.Load())
-	}
+	stats.WaitTime.Counts, stats.WaitTime.Sum = t.Waited.Read()
+	stats.Wakeups, stats.Asleep = d.waits.Slept()
 	for _, s := range streams {
-		s.mu.Lock()
-		if s.err() == nil {
-			stats.PendingMarks += int(s.last - s.done.Load())
+		status := s.track.Status()
+		if stats.PendingMarks += status.Marks; status.Waits > 0 {
+			stats.PendingWaits += status.Waits
+			stats.OldestWait = max(stats.OldestWait, status.OldestWait)
 		}
-		waits := s.cursors[byLoop].waits + s.cursors[bySeat].waits + s.blocked
-		if waits > 0 {
-			stats.PendingWaits += waits
-			stats.OldestWait = max(stats.OldestWait, s.oldestWait(d.loop.Now()))
-		}
-		s.mu.Unlock()
+	}
+	stats.Waiting.add(&d.unnamed)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, tally := range d.tallies {
+		stats.Waiting.add(tally)
 	}
 	return stats
 }
@@ -152,21 +112,13 @@ func (d *Device) Pending() []Pending {
 	var all []Pending
 	for _, s := range d.allStreams() {
 		byPoint := map[string]Pending{}
-		s.mu.Lock()
-		now := d.loop.Now()
-		for seq := s.done.Load(); seq != s.sought; {
-			seq++
-			t := s.pending(seq)
-			if waits := int(t.waits[byLoop] + t.waits[bySeat] + t.blocked); waits > 0 {
-				p := byPoint[t.estimator.point]
-				byPoint[t.estimator.point] = Pending{s.id, t.estimator.point, p.Waits + waits, max(p.OldestWait, time.Duration(now-t.awaitedAt))}
-			}
-		}
-		s.mu.Unlock()
-		for _, p := range byPoint {
-			all = append(all, p)
+		s.track.EachAwaited(func(point string, waits int, since time.Duration) {
+			p := byPoint[point]
+			byPoint[point] = Pending{s.ID(), point, p.Waits + waits, max(p.OldestWait, since)}
+		})
+		for _, point := range slices.Sorted(maps.Keys(byPoint)) {
+			all = append(all, byPoint[point])
 		}
 	}
-	slices.SortFunc(all, func(a, b Pending) int { return cmp.Or(a.Stream-b.Stream, cmp.Compare(a.Point, b.Point)) })
 	return all
 }

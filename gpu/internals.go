@@ -3,6 +3,7 @@ package gpu
 import (
 	"github.com/gpuring/gpuring/internal/bridge"
 	"github.com/gpuring/gpuring/internal/driver"
+	"github.com/gpuring/gpuring/internal/wait"
 	"github.com/gpuring/gpuring/plan"
 	"github.com/gpuring/gpuring/reactor"
 )
@@ -66,43 +67,26 @@ func (internals) Batch(s *Stream, options []MarkOption, work func(driver.Driver,
 	return s.markAfter(options, work)
 }
 
-// Check, Idle and Record are the steps of Sync before its wait, for a caller that
-// makes the last two on a thread of its own choosing. Check never blocks, and is
-// for the user's thread; with local, so are the others.
-func (internals) Check(s *Stream) (local bool, err error) { return s.check() }
-
-// Idle returns a mark that has ended or is about to, if s is known to have no work.
-func (internals) Idle(s *Stream, options []MarkOption) (m Mark, idle bool, err error) {
-	described, err := s.describe(options)
-	if err != nil {
-		return Mark{}, false, err
-	}
-	first, idle := s.endIfIdle(nil, described.estimator)
-	s.dev.tell(&first.owed)
-	return Mark{s, first.seq}, idle, nil
+// BeginSync is the first half of Sync, for a caller that says how it waits.
+func (internals) BeginSync(s *Stream, options []MarkOption, how wait.Manner) (Mark, error) {
+	return s.beginSync(options, how)
 }
 
-// Record is Mark without Check.
-func (internals) Record(s *Stream, options []MarkOption) (Mark, error) {
-	described, err := s.describe(options)
-	if err != nil {
-		return Mark{}, err
-	}
-	return s.record(nil, described, nil)
-}
+func (internals) Track(s *Stream) *wait.Track { return &s.track }
+func (internals) Group(d *Device) *wait.Group { return &d.waits }
+
+// StopReleases keeps closed devices out of their drivers for good, as the process exits.
+func (internals) StopReleases() { lingering.Lock() }
 
 // After is Stream.After from inside the work of Batch, for a mark that has been rehearsed.
 func (internals) After(m Mark, drv driver.Driver, s driver.Stream) error { return m.precede(drv, s) }
-
-// Failed is closed once s has failed or is closed, and Err then says why.
-func (internals) Failed(s *Stream) <-chan struct{} { return s.dead }
-func (internals) Err(s *Stream) error              { return s.err() }
 
 // Rehearsal returns a stream that checks the arguments of Launch, Copy, Fill, After
 // and Mark as s does, and then fails with bridge.ErrRehearsed. The device does not
 // know of it.
 func (internals) Rehearsal(s *Stream) *Stream {
 	r := &Stream{dev: s.dev, point: s.point}
-	r.failure.Store(&bridge.ErrRehearsed)
+	r.track.Init(&s.dev.waits)
+	r.track.Fail(bridge.ErrRehearsed)
 	return r
 }

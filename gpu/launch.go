@@ -117,6 +117,9 @@ func (s *Stream) Capture(fn func() error) (g *Graph, err error) {
 	if fn == nil {
 		return nil, errs.New(gpuring.ErrInvalid, "the function is nil")
 	}
+	if s.takesWork() {
+		s.track.Flush()
+	}
 	if err := s.enqueue(s.beginCapture); err != nil {
 		return nil, err
 	}
@@ -142,7 +145,7 @@ func (s *Stream) Capture(fn func() error) (g *Graph, err error) {
 
 func (s *Stream) beginCapture(drv driver.Driver, h driver.Stream) error {
 	// A question that overlapped this would destroy the capture.
-	if err := s.take(s.asking, nil); err != nil {
+	if err := s.take(s.asking); err != nil {
 		return err
 	}
 	defer func() { s.asking <- struct{}{} }()

@@ -28,7 +28,7 @@ func (m Mark) Op() reactor.Op {
 	if m.stream == nil {
 		return reactor.Op{}
 	}
-	return reactor.Op(loop.NewOp((*marks)(m.stream), m.seq))
+	return reactor.Op(loop.NewOp(&m.stream.track, m.seq))
 }
 
 // Wait blocks until the mark ends, and returns its result. If ctx ends first it
@@ -60,7 +60,7 @@ func (m Mark) OnRelease(fn func(error)) error {
 	if m.stream == nil || fn == nil {
 		return m.OnDone(fn)
 	}
-	return (*marks)(m.stream).Subscribe(m.seq, &loop.Waiter{Fn: func(err error) {
+	return m.stream.track.Subscribe(m.seq, &loop.Waiter{Fn: func(err error) {
 		if err != nil {
 			err = errs.New(gpuring.ErrDoNotReuse, "the GPU may still use the memory, so do not reuse it: %w", err)
 		}
@@ -85,51 +85,3 @@ func WaitAll(ctx context.Context, marks ...Mark) error {
 func WaitAny(ctx context.Context, marks ...Mark) (int, error) {
 	return loop.WaitAny(ctx, len(marks), func(i int) loop.Op { return loop.Op(marks[i].Op()) })
 }
-
-// marks is a Stream as a loop.Source, whose ids are sequence numbers.
-type marks Stream
-
-func (m *marks) Loop() *loop.Loop { return m.dev.loop }
-
-func (m *marks) Poll(seq uint64) (bool, error) { return (*Stream)(m).poll(seq) }
-
-func (m *marks) Glance(seq uint64) (bool, error) { return (*Stream)(m).glance(seq, waitDoubt) }
-
-func (m *marks) Known(seq uint64) (bool, error) { return (*Stream)(m).result(seq) }
-
-func (m *marks) Kin() any { return m.dev }
-
-func (m *marks) Wait(ctx context.Context, seq uint64) error { return (*Stream)(m).wait(ctx, seq) }
-
-func (m *marks) Unsubscribe(seq uint64, w *loop.Waiter) bool {
-	s := (*Stream)(m)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if ended, _ := s.result(seq); ended {
-		return false
-	}
-	s.pending(seq).waiters.Remove(w)
-	s.cursors[byLoop].cancel(seq)
-	return true
-}
-
-func (m *marks) Subscribe(seq uint64, w *loop.Waiter) error {
-	s, d := (*Stream)(m), m.dev
-	if d.loop.Naive() {
-		return d.loop.Refusal()
-	}
-	now := d.loop.Now()
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if ended, err := s.result(seq); ended {
-		d.loop.Deliver(w, err)
-		return nil
-	}
-	s.pending(seq).waiters.Push(w)
-	if c := &s.cursors[byLoop]; c.add(seq, &d.onLoop, now) {
-		c.lookSoon()
-	}
-	return nil
-}
-
-func (m *marks) Predict(seq uint64) (at int64, ok bool) { return (*Stream)(m).predict(seq) }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
+	"github.com/gpuring/gpuring/internal/sys"
 	"github.com/gpuring/gpuring/internal/testing/rig"
 	"github.com/gpuring/gpuring/plan"
 	"github.com/gpuring/gpuring/reactor"
@@ -183,7 +184,16 @@ func TestSeatsBoundTheCallersOnTheirOwnThreads(t *testing.T) {
 }
 
 func TestHardwareParkServesFlagWaits(t *testing.T) {
-	rig.Each(t, inEveryWay(gpu.Options{HardwarePark: true}, func(_ *testing.T, c *scene) { c.compute(c.Stream()) }))
+	rig.Each(t, inEveryWay(gpu.Options{HardwarePark: true}, func(t *testing.T, c *scene) {
+		s, open := c.gated()
+		result := c.await(rig.Context(t), c.Mark(s, c.point("flag")))
+		if sys.CPUs() >= 1.5 { // with fewer it naps
+			rig.UntilStack(t, "the wait was parked", "hwpark.Wait(")
+		}
+		open()
+		require.NoError(t, rig.Receive(t, result))
+		c.compute(s)
+	}))
 }
 
 func TestStatsAndPendingDescribeTheWaits(t *testing.T) {
@@ -370,7 +380,7 @@ func TestAutoSideStreamsNeverOutnumberTheQueues(t *testing.T) {
 				results = append(results, c.await(context.Background(), m))
 			}
 		}
-		rig.Eventually(t, "the waits were long", func() bool { return c.Device.Stats().OldestWait > 50*time.Millisecond })
+		rig.Eventually(t, "the waits were long", func() bool { return c.Device.Stats().OldestWait > 100*time.Millisecond })
 		open()
 		for _, result := range results {
 			require.NoError(t, rig.Receive(t, result))

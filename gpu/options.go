@@ -6,6 +6,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/internal/wait"
 	"github.com/gpuring/gpuring/plan"
 )
 
@@ -53,21 +54,16 @@ const (
 )
 
 // filled checks o and fills in its defaults.
-func (o Options) filled(maxMarks int, cpus float64) (Options, error) {
+func (o Options) filled(maxMarks int) (Options, error) {
 	switch {
 	case o.StallAfter < 0 || o.StallLimit < 0 || o.StuckAfter < 0 || o.EngineStreams < 0:
 		return o, errs.New(gpuring.ErrInvalid, "StallAfter (%v), StallLimit (%v), StuckAfter (%v) and EngineStreams (%d) cannot be negative",
 			o.StallAfter, o.StallLimit, o.StuckAfter, o.EngineStreams)
 	case o.MaxMarks < 0 || o.MaxMarks > maxMarks:
 		return o, errs.New(gpuring.ErrInvalid, "MaxMarks is %d, and this device takes 1 to %d", o.MaxMarks, maxMarks)
-	case o.Seats > maxSeats:
-		return o, errs.New(gpuring.ErrInvalid, "Seats is %d, and the most is %d", o.Seats, maxSeats)
+	case o.Seats > wait.MaxSeats:
+		return o, errs.New(gpuring.ErrInvalid, "Seats is %d, and the most is %d", o.Seats, wait.MaxSeats)
 	}
-	seats := 2
-	if cpus < 4 {
-		seats = 1
-	}
-	o.Seats = cmp.Or(o.Seats, seats)
 	o.MaxMarks = cmp.Or(o.MaxMarks, maxMarks)
 	o.StallAfter = cmp.Or(o.StallAfter, 10*time.Second)
 	o.StuckAfter = cmp.Or(o.StuckAfter, 10*time.Second)

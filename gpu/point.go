@@ -2,13 +2,12 @@ package gpu
 
 import (
 	"cmp"
-	"sync"
 	"time"
 
 	"github.com/gpuring/gpuring"
-	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/internal/predict"
+	"github.com/gpuring/gpuring/internal/wait"
 	"github.com/gpuring/gpuring/plan"
 )
 
@@ -35,29 +34,12 @@ func (Expect) markOption() {}
 type Point struct {
 	dev        *Device
 	name       string
-	tally      *pointTally
-	estimators []estimator // by band
+	tally      *wait.PointTally
+	estimators []wait.Estimator // by band
 	err        error
 }
 
 func (*Point) markOption() {}
-
-// estimator is one band of one point.
-type estimator struct {
-	point string
-	band  plan.Band
-	tally *pointTally
-
-	mu       sync.Mutex
-	estimate predict.Estimate
-}
-
-func (t *estimator) eventKind() driver.EventKind {
-	if t.band.Park == plan.Block {
-		return driver.BlockingEvent
-	}
-	return driver.PlainEvent
-}
 
 // maxPointName bounds what the names of a device's points can hold.
 const maxPointName = 256
@@ -69,12 +51,12 @@ func checkPointName(name string) error {
 	return nil
 }
 
-func newPoint(d *Device, name string, p plan.Plan, tally *pointTally) *Point {
+func newPoint(d *Device, name string, p plan.Plan, tally *wait.PointTally) *Point {
 	bands := p.Bands()
-	point := &Point{dev: d, name: name, tally: tally, estimators: make([]estimator, len(bands))}
+	point := &Point{dev: d, name: name, tally: tally, estimators: make([]wait.Estimator, len(bands))}
 	for i, band := range bands {
 		e := &point.estimators[i]
-		e.point, e.band, e.tally = name, band, tally
+		e.Point, e.Band, e.Tally = name, band, tally
 	}
 	return point
 }
@@ -113,14 +95,8 @@ func (p *Point) Err() error { return p.err }
 
 var errPoint = errs.New(gpuring.ErrInvalid, "the point is nil, or belongs to another device")
 
-// description is what the optional arguments of Mark say.
-type description struct {
-	*estimator
-	told int64 // Expect, or failing that, less the Rows
-}
-
 // describe reads the optional arguments of Mark. Of two of a kind, the last counts.
-func (s *Stream) describe(options []MarkOption) (none description, _ error) {
+func (s *Stream) describe(options []MarkOption) (none wait.Description, _ error) {
 	estimators, rows, expect := s.point.estimators, 0, int64(0)
 	for _, option := range options {
 		switch o := option.(type) {
@@ -145,8 +121,8 @@ func (s *Stream) describe(options []MarkOption) (none description, _ error) {
 		}
 	}
 	band := len(estimators) - 1
-	for band > 0 && rows < estimators[band].band.MinRows {
+	for band > 0 && rows < estimators[band].Band.MinRows {
 		band--
 	}
-	return description{&estimators[band], cmp.Or(expect, -int64(rows))}, nil
+	return wait.Description{Estimator: &estimators[band], Told: cmp.Or(expect, -int64(rows))}, nil
 }

@@ -1,143 +1,137 @@
 package gpu
 
 import (
-	"sync/atomic"
+	"context"
 
-	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
-	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/wait"
 	"github.com/gpuring/gpuring/plan"
 )
 
-// Mark returns a mark that covers the work queued so far, and nothing later.
+// Mark returns a mark that covers the work queued so far, and nothing later. It records
+// an event, so on the legacy default stream it orders the blocking streams, as a launch does.
 // It fails with gpuring.ErrLimit while MaxMarks marks are unfinished, and with
 // gpuring.ErrCapturing, leaving the capture whole, while s captures a graph.
 func (s *Stream) Mark(options ...MarkOption) (Mark, error) {
 	return s.markAfter(options, nil)
 }
 
-func (s *Stream) markAfter(options []MarkOption, work func(driver.Driver, driver.Stream) error) (Mark, error) {
-	described, err := s.describe(options)
-	if err == nil {
-		_, err = s.check()
+// Sync waits for the work queued so far, as the driver's own synchronisation does, and
+// otherwise as Mark.Wait does. It returns at once if the stream is idle, orders no
+// streams, and is not held up while another thread frees memory or copies to pageable
+// memory. However often it times out, it uses nothing up.
+func (s *Stream) Sync(ctx context.Context, options ...MarkOption) error {
+	if ctx == nil {
+		return loop.ErrNilContext
 	}
+	how := wait.Untimed
+	if _, timed := ctx.Deadline(); timed || ctx.Done() != nil && (len(s.submit) == 0 || s.dev.waits.Blocked()) {
+		how = wait.Timed
+	}
+	m, err := s.beginSync(options, how)
 	if err != nil {
-		return Mark{}, err
+		return err
 	}
-	return s.record(nil, described, work)
+	return s.track.Wait(ctx, m.seq)
 }
 
-// record makes a mark. It runs work, if there is any, once the mark is sure of its event.
-func (s *Stream) record(done <-chan struct{}, described description, work func(driver.Driver, driver.Stream) error) (Mark, error) {
-	callSlot, now, err := s.begin(done)
+func (s *Stream) beginSync(options []MarkOption, how wait.Manner) (Mark, error) {
+	described, err := s.prepare(options)
 	if err != nil {
 		return Mark{}, err
 	}
-	d, seq, estimator := s.dev, s.last+1, described.estimator
-	defer s.end(callSlot)
+	return s.marked(s.track.Begin(described, how))
+}
 
-	var word uint64
-	if estimator.band.Park == plan.Flag && d.info.Words && s.takesWork() {
-		if word, err = s.flagWord(); err != nil {
-			return Mark{}, d.checked(err)
-		}
-	}
-	event, err := s.takeEvent(estimator.eventKind(), now)
+func (s *Stream) prepare(options []MarkOption) (wait.Description, error) {
+	described, err := s.describe(options)
 	if err != nil {
-		return Mark{}, d.checked(err)
+		return described, err
 	}
-	if work != nil {
-		s.launching(now)
-		err = d.checked(s.runUncaptured(work))
-		now = d.loop.Now()
+	if s.unmarked() {
+		described.LaunchedAt = s.launchedAt.Load()
 	}
-	if err == nil {
-		err = d.checked(d.driver.Record(s.handle, event, word, seq))
-	}
-	if err == nil && word != 0 {
-		s.lastWorded = seq
-	}
+	return described, s.check()
+}
 
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	next := pendingMark{event: event, estimator: estimator, told: described.told, recordedAt: now}
-	if s.unmarked.Load() {
-		next.launchedAt = s.launchedAt
-	}
-	if err == nil {
-		err = s.err()
-		s.unmarked.Store(err != nil)
-	}
+func (s *Stream) marked(seq uint64, err error) (Mark, error) {
 	if err != nil {
-		s.recycle(&next)
 		return Mark{}, err
 	}
-	s.push(next)
 	return Mark{s, seq}, nil
 }
 
-// launching notes when the work of the next mark began. It needs the right to submit.
-func (s *Stream) launching(now int64) {
-	if !s.unmarked.Load() {
-		s.launchedAt = now
+// markAfter makes a mark. It runs work, if there is any, once the mark is sure of its event.
+func (s *Stream) markAfter(options []MarkOption, work func(driver.Driver, driver.Stream) error) (Mark, error) {
+	described, err := s.prepare(options)
+	switch {
+	case err != nil:
+		return Mark{}, err
+	case work != nil && !s.takesWork():
+		return Mark{}, errTakesNoWork
+	case s.kind == adoptedEvent:
+		return s.marked(s.track.MarkEvent(described))
 	}
+	return s.marked(s.record(described.Estimator, &described, false, work))
 }
 
-// runUncaptured needs the right to submit.
-func (s *Stream) runUncaptured(work func(driver.Driver, driver.Stream) error) error {
-	if !s.takesWork() {
-		return errTakesNoWork
+// record is Track.Record with the driver's calls.
+func (s *Stream) record(e *wait.Estimator, described *wait.Description, fed bool, work func(driver.Driver, driver.Stream) error) (uint64, error) {
+	slot, now, err := s.begin()
+	if err != nil {
+		return 0, err
 	}
-	if err := s.dev.driver.Uncaptured(s.handle); err != nil {
-		return err
+	defer s.end(slot)
+	d, kind, word := s.dev, driver.PlainEvent, uint64(0)
+	if e.Band.Park == plan.Block {
+		kind = driver.BlockingEvent
+	} else if e.Band.Park == plan.Flag && d.info.Words && s.takesWork() {
+		if word, err = s.flagWord(); err != nil {
+			return 0, d.checked(err)
+		}
 	}
-	defer s.unmarked.Store(true)
-	return work(s.dev.driver, s.handle)
+	event, err := s.track.Spare(kind, now)
+	if event == 0 && err == nil {
+		event, err = d.spareEvent(kind)
+	}
+	if err != nil {
+		return 0, d.checked(err)
+	}
+	if work != nil {
+		if err = d.checked(d.driver.Uncaptured(s.handle)); err == nil {
+			err = s.run(work, now)
+		}
+		if err != nil {
+			s.track.Return(event, kind)
+			return 0, err
+		}
+		described.LaunchedAt, now = s.launchedAt.Load(), d.loop.Now()
+	}
+	return s.track.Record(described, now, event, kind, func(seq uint64) (err error) {
+		if described == nil {
+			err = d.driver.RecordSync(s.handle, event, word, seq, fed)
+		} else {
+			err = d.driver.Record(s.handle, event, word, seq)
+		}
+		if err == nil {
+			if s.covered.Store(s.launches.Load()); word != 0 {
+				s.worded = seq
+			}
+		}
+		return d.checked(err)
+	})
 }
 
 // flagWord returns the device address of the stream's word.
-func (s *Stream) flagWord() (uint64, error) {
+func (s *Stream) flagWord() (addr uint64, err error) {
 	if s.word.host == nil {
-		if err := s.dev.checkWords(); err != nil {
-			return 0, err
+		if err = s.dev.checkWords(); err == nil {
+			s.word, err = s.dev.spareWord()
 		}
-		word, err := s.dev.spareWord()
-		if err != nil {
-			return 0, err
-		}
-		s.lastWorded = s.last
-		atomic.StoreUint64(word.host, s.last)
-		s.mu.Lock()
-		s.word = word
-		s.mu.Unlock()
-	}
-	return s.word.addr, nil
-}
-
-// takeEvent returns an event for one more mark, if the limit allows one.
-func (s *Stream) takeEvent(kind driver.EventKind, now int64) (driver.Event, error) {
-	// Marks that nobody awaits are found done only here. Looking each time their
-	// number doubles keeps both the queries and the events few.
-	limit := uint64(s.dev.options.MaxMarks)
-	if pending := s.last - s.done.Load(); pending >= limit || pending >= 8 && pending&(pending-1) == 0 {
-		s.catchUp(now, nil)
-		if err := s.err(); err != nil {
-			return 0, err
-		}
-		if s.last-s.done.Load() >= limit {
-			return 0, errs.New(gpuring.ErrLimit, "%v has %d unfinished marks, which is the most: wait for one first", s, limit)
+		if err == nil {
+			s.worded = s.track.SetWord(s.word.host)
 		}
 	}
-	s.mu.Lock()
-	free := s.events[kind]
-	for i := len(free) - 1; i >= 0; i-- {
-		if e := free[i]; s.inCalls[e] == 0 {
-			free[i] = free[len(free)-1]
-			s.events[kind] = free[:len(free)-1]
-			s.mu.Unlock()
-			return e, nil
-		}
-	}
-	s.mu.Unlock()
-	return s.dev.spareEvent(s.eventKind(kind))
+	return s.word.addr, err
 }

@@ -2,6 +2,8 @@ package gpu
 
 import (
 	"errors"
+	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 	"unsafe"
@@ -14,7 +16,7 @@ import (
 // streams hold. It is under Device.mu.
 type owned struct {
 	resources map[*resource]struct{}
-	events    [driver.ProxyEvent + 1][]driver.Event // spare, by kind
+	events    [driver.BlockingEvent + 1][]driver.Event // spare, by kind
 	wordPages [][]byte
 	words     []flagWord // spare
 	orphans   []orphan   // in the order in which they will be looked at
@@ -39,8 +41,10 @@ type flagWord struct {
 
 // orphan is the work that a closed stream left behind.
 type orphan struct {
-	end  driver.Event
-	word flagWord
+	end    driver.Event // or 0
+	spare  func()       // takes that back
+	word   flagWord
+	worded uint64 // what that holds once it is no longer written
 }
 
 // own runs a driver call that makes a resource, and returns how to free it.
@@ -113,36 +117,46 @@ func (d *Device) sweep() {
 	}
 }
 
-// release gives back what a closed device holds, as far as that is safe.
-func (d *Device) release() {
-	d.limiter.close()
-	for _, k := range d.allSeats() {
-		k.close()
-	}
+// lingering is held, shared, while a closed device that had work left calls its driver.
+var lingering sync.RWMutex
+
+// release gives back what a closed device holds, as far as that is safe. It calls closed
+// once that is done, or is left until the device's work ends.
+func (d *Device) release(closed func()) {
+	defer closed()
+	d.waits.Close()
 	if gpuring.CodeOf(d.Err()) == gpuring.ErrDeviceLost {
 		_ = d.driver.Close(true)
 		return
 	}
-	streams, o := d.allStreams(), &d.owned
-	for _, s := range streams {
-		if s.adopted() { // first, since its owner may have destroyed it
-			_ = d.driver.Disown(s.handle, 0)
-		}
-	}
-	idle := !o.leak && d.checkWords() == nil && d.idle(streams)
-	for _, s := range streams {
-		s.dismantle()
+	for _, s := range d.allStreams() {
+		s.retire(false)
 	}
 	d.watchdog.release()
-	for _, orphan := range o.orphans {
-		_ = d.driver.DestroyEvent(orphan.end)
+
+	// An event behind finished work, or a word, needs a moment more.
+	for naps := 0; d.reclaim() && naps < 20 && !d.loop.Virtual(); naps++ {
+		time.Sleep(time.Millisecond)
 	}
-	for _, events := range o.events {
-		for _, e := range events {
-			_ = d.driver.DestroyEvent(e)
+	if _, stops := d.driver.(driver.Collected); !stops && d.reclaim() {
+		closed()
+		lingering.RLock()
+		defer lingering.RUnlock()
+		for nap := time.Millisecond; d.reclaim(); nap = min(2*nap, 250*time.Millisecond) {
+			lingering.RUnlock()
+			time.Sleep(nap)
+			lingering.RLock()
 		}
 	}
-	if !idle {
+	o := &d.owned
+	leak := o.leak || len(o.orphans) > 0 || d.checkWords() != nil
+	for _, orphan := range o.orphans {
+		orphan.spare()
+	}
+	for _, e := range slices.Concat(o.events[:]...) {
+		_ = d.driver.DestroyEvent(e)
+	}
+	if leak {
 		_ = d.driver.Close(true)
 		return
 	}
@@ -155,56 +169,13 @@ func (d *Device) release() {
 	d.sweep()
 }
 
-// idle reports whether the GPU is done with all that was queued through d.
-func (d *Device) idle(streams []*Stream) bool {
-	// What we queue behind a finished mark, a word or the end of an orphan, needs
-	// a moment more.
-	grace := 20
-	eventually := func(holds func() bool) bool {
-		for ; grace > 0 && !holds(); grace-- {
-			time.Sleep(time.Millisecond)
-		}
-		return grace > 0
-	}
-	for _, s := range streams {
-		if !s.takesWork() {
-			continue
-		}
-		if s.last != s.done.Load() && !d.over(s.pending(s.last).event) {
-			return false
-		}
-		if !eventually(func() bool {
-			if s.adopted() { // its owner may have destroyed it, so the driver must not be asked
-				return !s.unmarked.Load() && (s.word.host == nil || atomic.LoadUint64(s.word.host) == s.lastWorded)
-			}
-			idle, err := d.driver.QueryStream(s.handle)
-			return idle && err == nil
-		}) {
-			return false
-		}
-	}
-	for _, o := range d.owned.orphans {
-		if !eventually(func() bool { return d.over(o.end) }) {
-			return false
-		}
-	}
-	return true
-}
-
-// over reports whether the work before e is done, or went with its context.
-func (d *Device) over(e driver.Event) bool {
-	done, err := d.driver.Query(e)
-	return done && err == nil || errors.Is(err, gpuring.ErrForeignStream)
-}
-
 // checkWords fails if the device has flag words and is lost: a reset unmaps them.
 func (d *Device) checkWords() error {
-	const defaultStream = 1
 	d.mu.Lock()
 	pages := len(d.owned.wordPages)
 	d.mu.Unlock()
 	if pages > 0 {
-		if err := d.driver.Uncaptured(defaultStream); errors.Is(err, gpuring.ErrDeviceLost) {
+		if err := d.driver.Uncaptured(legacyHandle); errors.Is(err, gpuring.ErrDeviceLost) {
 			return err
 		}
 	}
@@ -244,92 +215,132 @@ func (d *Device) spareWord() (flagWord, error) {
 	return at(0), nil
 }
 
-// orphan notes where the work of a closing stream ends. The caller is inside the limiter.
-func (d *Device) orphan(s *Stream) {
-	d.reclaim()
-	if !s.takesWork() || s.adopted() && !s.unmarked.Load() && s.word.host == nil && s.last == s.done.Load() {
-		return
-	}
-	end, err := d.spareEvent(driver.PlainEvent)
-	if err == nil && s.adopted() {
-		err = d.driver.Disown(s.handle, end)
-	} else if err == nil {
-		err = d.driver.Record(s.handle, end, 0, 0)
-	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	o := &d.owned
-	if err == nil {
-		o.orphans = append(o.orphans, orphan{end, s.word})
-		return
-	}
-	o.leak = true // and its word may be written at any time, so it is never reused
-	if end != 0 {
-		o.events[driver.PlainEvent] = append(o.events[driver.PlainEvent], end)
+// takeBack keeps an event until the device is released, since a query of it may be in
+// flight. One that a driver call still depends on must not be recorded again.
+func (d *Device) takeBack(e driver.Event, kind driver.EventKind, busy bool) {
+	if busy {
+		d.keep(&resource{dev: d, free: func(drv driver.Driver) error { return drv.DestroyEvent(e) }})
+	} else if e != 0 {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		d.owned.events[kind] = append(d.owned.events[kind], e)
 	}
 }
 
-// reclaim takes back what closed streams are done with. It looks at them in turn, and
-// stops at the second that still runs: so it is quick, and none holds up the rest.
-func (d *Device) reclaim() {
+// retire hands back what a failed stream holds, and notes where its work ends. Own says
+// that this is the stream's own Close, until which its owner keeps it for work that has no
+// mark. The caller is inside the limiter with the right to submit, or has closed the limiter.
+func (s *Stream) retire(own bool) {
+	d, drv, o := s.dev, s.dev.driver, &s.dev.owned
+	s.retired = true
+	d.mu.Lock()
+	delete(d.streams, s.ID())
+	// The context outlives an adopted stream's work, so that matters only if it may use something of ours.
+	matters := s.takesWork() && (!s.adopted() || s.word.host != nil || len(o.resources) > 0)
+	d.mu.Unlock()
+
+	left, marked := orphan{spare: func() {}, word: s.word, worded: s.worded}, s.adopted() && !s.unmarked()
+	open := s.track.Drain(func(e driver.Event, kind driver.EventKind, busy, newest bool) {
+		if newest && matters && marked {
+			left.end, left.spare = e, func() { d.takeBack(e, kind, busy) }
+		} else {
+			d.takeBack(e, kind, busy)
+		}
+	})
+	var err error
+	switch {
+	case !matters || marked:
+	case s.track.Lender != nil && (open || !own):
+		err = errStreamClosed // its owner may have destroyed it
+	default:
+		if left.end, err = d.spareEvent(driver.PlainEvent); err == nil {
+			left.spare = func() { d.takeBack(left.end, driver.PlainEvent, false) }
+			err = drv.Record(s.handle, left.end, 0, 0)
+		}
+	}
+	if own && matters && err == nil {
+		err = drv.Detach(s.handle)
+	}
+	if matters {
+		d.keepOrphan(left, err)
+	}
+
+	if own && s.adopted() && s.sided.Load() { // its Close must not block, and this can
+		r := &resource{dev: d, free: s.dropSide}
+		d.keep(r)
+		d.waits.Elsewhere(func() { _ = r.close() })
+	} else if s.sided.Load() {
+		_ = s.dropSide(drv)
+	}
+	if s.adopted() {
+		drv.Disown(s.handle)
+		d.adopted.Add(-1)
+	} else {
+		_ = drv.DestroyStream(s.handle)
+		d.queued.Add(-1)
+	}
+}
+
+func (s *Stream) dropSide(drv driver.Driver) error {
+	s.sideMu.Lock()
+	defer s.sideMu.Unlock()
+	if s.side == 0 {
+		return nil
+	}
+	s.dev.queued.Add(-1)
+	return drv.DestroyStream(s.side)
+}
+
+// keepOrphan keeps work that may still run. With an error its end cannot be known, so
+// that its word is never reused and the device's memory never freed.
+func (d *Device) keepOrphan(left orphan, err error) {
+	if err != nil {
+		left.spare()
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.owned.leak = d.owned.leak || err != nil; err == nil {
+		d.owned.orphans = append(d.owned.orphans, left)
+	}
+}
+
+// reclaim takes back what closed streams are done with, and reports whether the rest is worth
+// waiting for. It stops at the second that still runs: so it is quick, and none holds up the others.
+func (d *Device) reclaim() bool {
 	o := &d.owned
 	d.mu.Lock()
+	defer d.mu.Unlock()
 	for left, running := len(o.orphans), 0; left > 0 && len(o.orphans) > 0 && running < 2; left-- {
 		next := o.orphans[0]
 		o.orphans = o.orphans[1:]
 		d.mu.Unlock()
-		done := d.over(next.end)
-		if d.mu.Lock(); !done {
-			o.orphans = append(o.orphans, next)
+		done, err := d.over(next)
+		if done {
+			next.spare()
+		} else {
+			d.keepOrphan(next, err)
 			running++
-			continue
 		}
-		if o.events[driver.PlainEvent] = append(o.events[driver.PlainEvent], next.end); next.word.host != nil {
+		if d.mu.Lock(); done && next.word.host != nil {
 			o.words = append(o.words, next.word)
 		}
 	}
-	d.mu.Unlock()
+	return len(o.orphans) > 0 && !o.leak
 }
 
-// dismantle hands back what a failed stream holds. The caller is inside the
-// gate with the right to submit, or has closed the limiter.
-func (s *Stream) dismantle() {
-	d := s.dev
-	s.sideMu.Lock()
-	for _, handle := range []driver.Stream{s.side, s.ownHandle()} {
-		if handle != 0 {
-			_ = d.driver.DestroyStream(handle)
-			d.queued.Add(-1)
-		}
+// over reports whether an orphan's work is done, or went with its context.
+func (d *Device) over(o orphan) (done bool, err error) {
+	if done = o.end == 0; !done {
+		done, err = d.driver.Query(o.end)
 	}
-	s.side = 0
-	s.sideMu.Unlock()
-	if s.adopted() {
-		_ = d.driver.Disown(s.handle, 0)
-		d.adopted.Add(-1)
+	switch code := gpuring.CodeOf(err); {
+	case err != nil && (code == gpuring.ErrForeignStream || code == gpuring.ErrCapturing):
+		return code == gpuring.ErrForeignStream, nil
+	case done && o.word.host != nil:
+		err = d.checkWords()
+		return err == nil && atomic.LoadUint64(o.word.host) == o.worded, err
 	}
-
-	// Events outlive the stream, since a query of one may still be in flight.
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for seq := s.done.Load(); seq != s.last; {
-		seq++
-		s.recycle(s.pending(seq))
-	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	for kind, events := range s.events {
-		kind := s.eventKind(driver.EventKind(kind))
-		for _, e := range events {
-			if s.inCalls[e] > 0 { // it must not be recorded again
-				d.owned.resources[&resource{dev: d, free: func(drv driver.Driver) error { return drv.DestroyEvent(e) }}] = struct{}{}
-			} else {
-				d.owned.events[kind] = append(d.owned.events[kind], e)
-			}
-		}
-	}
-	s.marks, s.events = nil, [2][]driver.Event{}
-	delete(d.streams, s.id)
+	return done, err
 }
 
 func pop[T any](stack *[]T) (top T, ok bool) {

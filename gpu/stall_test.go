@@ -227,7 +227,7 @@ func TestWaitsEndBesideOneQueryThatHangs(t *testing.T) {
 			return nil
 		}))
 		go func() { _, _ = m.Poll() }()
-		rig.Eventually(t, "the query seemed stuck", func() bool { return gpu.SeemsStuck(c.Device) })
+		rig.Eventually(t, "the query seemed stuck", func() bool { return gpu.QuerySeemsStuck(c.Device) })
 		result := c.await(rig.Context(t), m)
 		open()
 		require.NoError(t, rig.Receive(t, result))
@@ -240,7 +240,7 @@ func TestASelectKeepsOutOfADriverWhoseQueryHangs(t *testing.T) {
 		m, r := c.Mark(s), c.Reactor
 		_, resume := c.Hang(rig.Query)
 		go func() { _, _ = m.Poll() }()
-		rig.Eventually(t, "the query seemed stuck", func() bool { return gpu.SeemsStuck(c.Device) })
+		rig.Eventually(t, "the query seemed stuck", func() bool { return gpu.QuerySeemsStuck(c.Device) })
 		onLoop, ctx := make(chan error, 1), briefly(t)
 		require.NoError(t, r.Post(func() { _ = r.Select(m.Op(), r.After(time.Millisecond)).OnDone(func(err error) { onLoop <- err }) }))
 		requireCode(t, gpuring.ErrTimeout, rig.Receive(t, inBackground(func() error { return r.Select(m.Op()).Wait(ctx) })))

@@ -2,102 +2,70 @@ package gpu
 
 import (
 	"fmt"
-	"math"
 	"sync"
 	"sync/atomic"
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/errs"
+	"github.com/gpuring/gpuring/internal/wait"
 )
 
 // Stream is a queue of GPU work that runs in order.
 type Stream struct {
 	dev    *Device
-	id     int
 	handle driver.Stream
+	event  driver.Event // of AdoptEvent, which has no handle
 	raw    uintptr
 	kind   streamKind
 	point  *Point
-	dead   chan struct{} // closed once failure is set
+	track  wait.Track
 
 	// The right to submit is the one token of this channel, so that waiting for
-	// it can be cancelled. The next fields are its holder's.
-	submit     chan struct{}
-	launch     *driver.Launch
-	launchedAt int64 // the first work since the last mark
-	lastWorded uint64
-	retired    bool
+	// it ends with the stream. The next fields are its holder's.
+	submit  chan struct{}
+	launch  *driver.Launch
+	word    flagWord
+	worded  uint64 // the last value that it is to get
+	retired bool
 
-	unmarked atomic.Bool // work was queued after the last mark
+	// Of the calls that have queued work, so many are known to be done or have an event after them.
+	launches, covered atomic.Uint64
+	launchedAt        atomic.Int64 // the first of the others
 
 	// Asking whether the stream is idle needs no right to submit, but the one token of
 	// this channel. So do closing the stream and beginning a capture.
-	asking chan struct{}
+	asking   chan struct{}
+	answered bool // its holder's: the program's event has been queried
 
+	sided  atomic.Bool // side is counted among the device's streams
 	sideMu sync.Mutex
 	side   driver.Stream // carries the bells; 0 until there is one
-
-	// Marks after done, up to last, are pending. Both change under mu, last only
-	// with the right to submit too, and neither once failure is set.
-	done    atomic.Uint64
-	failure atomic.Pointer[error]
-
-	mu             sync.Mutex
-	last           uint64
-	marks          []pendingMark // a ring, by sequence number
-	events         [2][]driver.Event
-	blocked        int                  // callers inside the vendor's blocking wait
-	inCalls        map[driver.Event]int // events that driver calls depend on, so that they must not be recorded again
-	word           flagWord             // set once, with the right to submit too
-	words          map[*Word]struct{}   // of NewWord, and open; WordWaits.Mu is taken after mu
-	cursors        [2]streamCursor
-	habits         habits
-	spareCallers   []*blockedCaller
-	spareHandovers []*handover
-	forecast       forecast
-	bell           bellState
-	lastEnd        int64  // when the last watched mark ended
-	returned       int64  // when the last wait ended
-	rested         int64  // and the last that found its work pending
-	sought         uint64 // the newest mark that was ever awaited, or done
-	movedAt        int64  // when a mark last ended, or sought last left done
-	stalled        bool
 }
-
-// firstSeq makes every stream's sequence numbers wrap early in its life, so
-// that code which cannot bear that fails in any test.
-const firstSeq = math.MaxUint64 - 20
-
-// reached reports whether a counter has got to seq, across a wrap.
-func reached(counter, seq uint64) bool { return int64(counter-seq) >= 0 }
 
 // NewStream makes a stream that does not synchronise with the default one.
 // Past 4,096 streams it fails with gpuring.ErrLimit.
-func (d *Device) NewStream() (*Stream, error) { return d.addStream(madeStream, d.driver.NewStream) }
+func (d *Device) NewStream() (*Stream, error) {
+	return d.addStream(madeStream, func(s *Stream) (err error) {
+		s.handle, err = d.driver.NewStream()
+		return err
+	})
+}
 
-func (d *Device) addStream(kind streamKind, open func() (driver.Stream, error)) (*Stream, error) {
-	s := &Stream{
-		dev: d, kind: kind, point: d.ownPoint(kind), last: firstSeq, sought: firstSeq,
-		dead: make(chan struct{}), submit: make(chan struct{}, 1), asking: make(chan struct{}, 1),
-	}
+func (d *Device) addStream(kind streamKind, open func(*Stream) error) (*Stream, error) {
+	s := &Stream{dev: d, kind: kind, point: d.ownPoint(kind), submit: make(chan struct{}, 1), asking: make(chan struct{}, 1)}
 	s.submit <- struct{}{}
 	s.asking <- struct{}{}
-	s.done.Store(firstSeq)
-	for i := range s.cursors {
-		c := &s.cursors[i]
-		c.stream, c.timer.Value = s, c
-	}
-	s.bell.queueFn = s.queueBell
 	err := d.callBy(s.adopted(), func(drv driver.Driver) (err error) {
-		if s.handle, err = open(); err != nil {
+		if err = open(s); err != nil {
 			return err
 		}
 		if s.takesWork() {
 			s.raw = drv.Raw(s.handle)
 		}
+		s.initTrack()
 		if err = d.register(s); err != nil && s.adopted() {
-			_ = drv.Disown(s.handle, 0)
+			drv.Disown(s.handle)
 		} else if err != nil {
 			_ = drv.DestroyStream(s.handle)
 		}
@@ -119,12 +87,17 @@ func (d *Device) register(s *Stream) error {
 		return errs.New(gpuring.ErrLimit, "device %v has %d streams, which is the most", d, maxStreams)
 	}
 	d.lastStream++
-	s.id = d.lastStream
-	d.streams[s.id] = s
-	if s.adopted() {
-		d.adopted.Add(1)
-	} else {
+	s.track.ID, s.track.Peers = d.lastStream, new(wait.Peers)
+	if d.streams[s.ID()] = s; !s.adopted() {
 		d.queued.Add(1)
+		return nil
+	}
+	d.adopted.Add(1)
+	for _, other := range d.streams {
+		if other != s && other.raw == s.raw && other.track.Kind == s.track.Kind {
+			s.track.Peers = other.track.Peers
+			break
+		}
 	}
 	return nil
 }
@@ -134,32 +107,19 @@ func (s *Stream) Device() *Device { return s.dev }
 
 // ID returns the stream's number on its device, from 1, as Health and Pending
 // give it.
-func (s *Stream) ID() int { return s.id }
+func (s *Stream) ID() int { return s.track.ID }
 
 // Handle returns the vendor's handle, for other libraries to queue work on. It is
 // 0 for a stream that takes only marks.
 func (s *Stream) Handle() uintptr { return s.raw }
 
 // String returns the device and the ID, as in "cuda:0 stream 3".
-func (s *Stream) String() string { return fmt.Sprintf("%v stream %d", s.dev, s.id) }
+func (s *Stream) String() string { return fmt.Sprintf("%v stream %d", s.dev, s.ID()) }
 
-func (s *Stream) ownHandle() driver.Stream {
-	if s.adopted() {
-		return 0
-	}
-	return s.handle
-}
+func (s *Stream) err() error { return s.track.Err() }
 
-func (s *Stream) err() error {
-	if err := s.failure.Load(); err != nil {
-		return *err
-	}
-	return nil
-}
-
-// take takes one of the stream's tokens, unless the stream has failed. It gives up with
-// errInterrupted if done closes first.
-func (s *Stream) take(token chan struct{}, done <-chan struct{}) error {
+// take takes one of the stream's tokens, unless the stream has failed.
+func (s *Stream) take(token chan struct{}) error {
 	if err := s.err(); err != nil {
 		return err
 	}
@@ -168,10 +128,8 @@ func (s *Stream) take(token chan struct{}, done <-chan struct{}) error {
 	default:
 		select {
 		case <-token:
-		case <-s.dead:
+		case <-s.track.Failed():
 			return s.err()
-		case <-done:
-			return errInterrupted
 		}
 	}
 	err := s.err()
@@ -182,20 +140,19 @@ func (s *Stream) take(token chan struct{}, done <-chan struct{}) error {
 }
 
 // begin takes the right to submit and a slot of the limiter, until end.
-func (s *Stream) begin(done <-chan struct{}) (slot int, now int64, err error) {
-	if err = s.take(s.submit, done); err != nil {
+func (s *Stream) begin() (slot int, now int64, err error) {
+	if err = s.take(s.submit); err != nil {
 		return 0, 0, err
 	}
 	now = s.dev.loop.Now()
-	slot, err = s.dev.enterBy(s.kind == adoptedEvent, done, now) // its record is a query
-	if err != nil {
+	if slot, err = s.dev.enter(false, now); err != nil {
 		s.submit <- struct{}{}
 	}
 	return slot, now, err
 }
 
 func (s *Stream) end(slot int) {
-	s.dev.limiter.leave(slot)
+	s.dev.waits.Limiter.Leave(slot)
 	s.submit <- struct{}{}
 }
 
@@ -204,44 +161,55 @@ func (s *Stream) enqueue(fn func(driver.Driver, driver.Stream) error) error {
 	if !s.takesWork() {
 		return errTakesNoWork
 	}
-	slot, now, err := s.begin(nil)
+	slot, now, err := s.begin()
 	if err != nil {
 		return err
 	}
 	defer s.end(slot)
-	s.launching(now)
-	defer s.unmarked.Store(true)
+	return s.run(fn, now)
+}
+
+// run is enqueue between begin and end.
+func (s *Stream) run(fn func(driver.Driver, driver.Stream) error, now int64) error {
+	if !s.unmarked() {
+		s.launchedAt.Store(now)
+	}
+	defer s.launches.Add(1)
 	return s.dev.checked(fn(s.dev.driver, s.handle))
+}
+
+// unmarked reports whether work that was queued through s may outlast all its events.
+func (s *Stream) unmarked() bool { return s.covered.Load() != s.launches.Load() }
+
+func (s *Stream) cover(launches uint64) {
+	for old := s.covered.Load(); old < launches && !s.covered.CompareAndSwap(old, launches); {
+		old = s.covered.Load()
+	}
 }
 
 var errStreamClosed = errs.New(gpuring.ErrClosed, "the stream is closed")
 
 // Close ends the stream's waits with gpuring.ErrClosed, and destroys it unless
 // it was adopted. Work that is queued still runs. Close waits for any driver call
-// on the stream that an earlier timeout left behind. It may be called again.
+// that is under way on the stream. It may be called again.
 func (s *Stream) Close() error {
-	s.fail(errStreamClosed)
-	d := s.dev
-	if !s.takesWork() { // however this returns, the program's event is left alone
-		defer func() { _ = d.driver.Disown(s.handle, 0) }()
+	s.track.Fail(errStreamClosed)
+	d, dead := s.dev, s.dev.dead // once that is closed, the device's release sees to the stream
+	if s.kind == adoptedEvent {  // however this returns, the program's event is left alone
+		dead = nil
 	}
-	select {
-	case <-s.submit:
-	case <-d.dead:
-		return nil // the device's release sees to it
+	for _, token := range []chan struct{}{s.submit, s.asking} {
+		select {
+		case <-token:
+			defer func() { token <- struct{}{} }()
+		case <-dead:
+			return nil
+		}
 	}
-	defer func() { s.submit <- struct{}{} }()
-	select {
-	case <-s.asking:
-	case <-d.dead:
-		return nil
-	}
-	defer func() { s.asking <- struct{}{} }()
-	err := d.callBy(!s.takesWork(), func(driver.Driver) error {
+	err := d.callBy(s.adopted() && !s.unmarked(), func(driver.Driver) error {
 		if !s.retired {
-			s.retired = true
-			d.orphan(s)
-			s.dismantle()
+			d.reclaim()
+			s.retire(true)
 		}
 		return nil
 	})

@@ -109,7 +109,7 @@ func TestSyncOfAnIdleStreamIsAWaitLikeAnyOther(t *testing.T) {
 	m := v.work(s, time.Millisecond)
 	v.advance(2 * time.Millisecond)
 	require.NoError(t, s.Sync(context.Background()))
-	require.EqualValues(t, 1, v.queries.Load())
+	require.Zero(t, v.queries.Load(), "the stream's answer is enough")
 	require.Zero(t, v.Stats().PendingMarks)
 	require.NoError(t, m.Wait(context.Background()))
 	require.EqualValues(t, 1, v.Stats().ServedByCallers)

@@ -35,11 +35,10 @@ type watchdog struct {
 
 	askedAt, checkUntil atomic.Int64 // by Health; checkUntil is 0 once no check is owed
 
-	// At most one tick is inside the driver, and one inside the user's probes.
-	inDriver, inProbes atomic.Bool
-	stream             driver.Stream // under inDriver
-	event              driver.Event
-	warnedStuck        atomic.Bool
+	inProbes    atomic.Bool   // at most one tick is
+	stream      driver.Stream // inside Group.Alone
+	event       driver.Event
+	warnedStuck atomic.Bool
 
 	mu     sync.Mutex
 	probes []*func() error
@@ -123,14 +122,17 @@ func (d *Device) AddProbe(probe func() error) (remove func()) {
 func (g *watchdog) tick() {
 	d := g.dev
 	g.armed.Store(false)
-	streams := d.awaitedStreams()
+	streams := slices.DeleteFunc(d.allStreams(), func(s *Stream) bool { return !s.track.Status().Sought })
 	until := g.checkUntil.Load()
 	if until != 0 && (d.loop.Now() < until || !g.checkUntil.CompareAndSwap(until, 0)) && d.Err() == nil {
 		g.arm()
 	}
+	if d.Err() != nil {
+		return
+	}
 	if len(streams) == 0 { // otherwise their queries find any fault
 		if until != 0 {
-			g.alone(func(int64) {
+			d.waits.Alone(func(int64) {
 				_, err := g.queryEvent()
 				_ = d.checked(err)
 			})
@@ -139,18 +141,15 @@ func (g *watchdog) tick() {
 	}
 	g.arm() // before anything that may not return
 
-	if err := d.stuck(d.loop.Now()); g.warnedStuck.Swap(err != nil) != (err != nil) && err != nil {
+	if err := d.waits.Stuck(d.loop.Now()); g.warnedStuck.Swap(err != nil) != (err != nil) && err != nil {
 		d.loop.Warn(err)
 	}
-	g.alone(func(now int64) {
+	d.waits.Alone(func(now int64) {
 		// A cursor sees neither progress short of its own mark, nor any once its
 		// waits are cancelled.
 		for _, s := range streams {
-			s.mu.Lock()
-			unseen := s.cursors[byLoop].waits+s.cursors[bySeat].waits == 0 || now-s.movedAt >= int64(g.period)
-			s.mu.Unlock()
-			if unseen {
-				s.catchUp(now, nil)
+			if status := s.track.Status(); !status.Watched || status.Still >= g.period {
+				s.track.CatchUp(now)
 			}
 		}
 	})
@@ -159,64 +158,21 @@ func (g *watchdog) tick() {
 		stalled = g.judge(s) || stalled
 	}
 	if stalled {
-		g.alone(func(int64) { _ = d.checked(g.probeDevice()) })
+		d.waits.Alone(func(int64) { _ = d.checked(g.probeDevice()) })
 	}
 	g.runProbes()
-}
-
-func (d *Device) awaitedStreams() []*Stream {
-	return slices.DeleteFunc(d.allStreams(), func(s *Stream) bool {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		return s.sought == s.done.Load()
-	})
-}
-
-// lookElsewhere looks at every awaited stream, for threads that keep out of the driver
-// while another's query hangs. If the whole driver hangs, this takes one more thread.
-func (g *watchdog) lookElsewhere() {
-	if g.inDriver.Load() {
-		return
-	}
-	go g.alone(func(now int64) {
-		for _, s := range g.dev.awaitedStreams() {
-			s.catchUp(now, nil)
-		}
-	})
-}
-
-// alone runs fn inside the limiter, unless an earlier tick is still there.
-func (g *watchdog) alone(fn func(now int64)) {
-	if g.dev.Err() != nil || g.inDriver.Swap(true) {
-		return
-	}
-	defer g.inDriver.Store(false)
-	now := g.dev.loop.Now()
-	if slot, ok := g.dev.limiter.enter(callSlots|questionSlots, now); ok {
-		defer g.dev.limiter.leave(slot)
-		fn(now)
-	}
 }
 
 // judge reports whether s is stalled, and poisons the device past the limit.
 func (g *watchdog) judge(s *Stream) bool {
 	d := g.dev
-	s.mu.Lock()
-	now := d.loop.Now() // under the lock, lest a delayed tick undo a later one's verdict
-	var still time.Duration
-	if s.sought != s.done.Load() {
-		still = time.Duration(now - s.movedAt)
-	}
-	stall, known := Stall{s.id, s.oldestWait(now)}, s.stalled
-	stalled := still >= d.options.StallAfter
-	s.stalled = stalled
-	s.mu.Unlock()
-
-	if stalled && !known {
-		d.tally.stalls.Add(1)
+	status := s.track.Judge(d.options.StallAfter)
+	stall, stalled := Stall{s.ID(), status.OldestWait}, status.Still >= d.options.StallAfter
+	if stalled && !status.Stalled {
+		d.stalls.Add(1)
 		d.loop.Warn(d.stallError(stall))
 	}
-	if limit := d.options.StallLimit; limit > 0 && still >= limit {
+	if limit := d.options.StallLimit; limit > 0 && status.Still >= limit {
 		d.Poison(d.stallError(stall))
 	}
 	return stalled

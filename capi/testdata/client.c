@@ -431,11 +431,13 @@ static void case_slices(void) {
   FAILS(INVALID, gpuring_sync_slice(s, 0, -1, MS, NULL));
   FAILS(INVALID, gpuring_sync_with(s, 0, -1, MS, NULL));
   FAILS(INVALID, gpuring_record_async(s, 0, 0, NULL));
-  do { // a mark is deferred, and may cover later work, if a busy host holds up its record
+  for (int64_t took = HOUR; took >= 4 * MS;) { // a mark may cover later work if a busy host holds up its record
     OK(gpuring_wait(m, -1));
     work(s, MS);
+    took = now();
     OK(gpuring_record_async(s, 0, 0, &m));
-  } while (m.sequence >> 62 == 1);
+    took = now() - took;
+  }
   work(s, HOUR);
   OK(gpuring_wait(m, -1));
   FAILS(TIMEOUT, gpuring_sync_slice(s, 0, 0, MS, &m));
@@ -485,7 +487,7 @@ static void hold_up_records(int hold) {
 // As beside another thread's free. The marks that are given meanwhile are as good as any.
 static void case_cuda_held_up(void) {
   gpuring_stream s = new_stream(), closed = new_stream();
-  gpuring_mark first, second, third, never;
+  gpuring_mark first, second, never;
   gpuring_completion done;
   gpuring_queue q;
   size_t n;
@@ -496,17 +498,9 @@ static void case_cuda_held_up(void) {
   hold_up_records(1);
   OK(gpuring_sync(new_stream()));
   FAILS(TIMEOUT, gpuring_sync_with(s, 0, 0, MS, &first));
-  // Later calls share one mark, but for one whose other thread gets no processor in time.
-  uint64_t newest = 0;
-  OK(gpuring_record_async(s, 0, 0, &third));
-  for (int calls = 0; calls == 0 || second.sequence != third.sequence; calls++) {
-    CHECK(calls < 100);
-    second = third;
-    OK(gpuring_record_async(s, 0, 0, &third));
-    if (third.sequence > newest) newest = third.sequence;
-  }
-  CHECK(first.stream == s);
-  FAILS(BAD_HANDLE, gpuring_wait((gpuring_mark){s, newest + 1}, 0));
+  OK(gpuring_record_async(s, 0, 0, &second));
+  CHECK(first.stream == s && second.sequence == first.sequence);
+  FAILS(BAD_HANDLE, gpuring_wait((gpuring_mark){s, second.sequence + 1}, 0));
   FAILS(TIMEOUT, gpuring_wait(first, MS));
   OK(gpuring_poll(first, &ended));
   CHECK(!ended);
@@ -530,6 +524,24 @@ static void case_cuda_held_up(void) {
   CHECK(readable(fd, -1));
   OK(gpuring_drain(q, &done, 1, &n));
   CHECK(n == 1 && done.token == 3 && done.code == GPURING_ERR_CLOSED);
+}
+
+// Nothing uses a stream once its waits have ended, and any number of them leaves room for more.
+static void case_cuda_timeouts(void) {
+  gpuring_stream s = new_stream();
+  gpuring_mark m;
+  int in_use = 1;
+  _Atomic uint64_t *open = launch_gate(native_of(s));
+  for (int i = 0; i < 1500; i++) FAILS(TIMEOUT, gpuring_sync_with(s, 0, 0, 0, &m));
+  CHECK(stats().pending_marks <= 9);
+  hold_up_records(1);
+  FAILS(TIMEOUT, gpuring_sync_with(s, 0, 0, 200 * MS, &m));
+  OK(gpuring_stream_keep(s, 0, &in_use));
+  CHECK(!in_use);
+  CU(cuStreamDestroy_v2, native_of(s));
+  hold_up_records(0);
+  *open = 1;
+  OK(gpuring_stream_close(s));
 }
 
 static void case_cuda_event(void) {
@@ -609,7 +621,7 @@ int main(int argc, char **argv) {
     void (*run)(void);
   } cases[] = {CASE(sync),  CASE(timeout), CASE(handles), CASE(structs), CASE(queue), CASE(edges),
                CASE(fault), CASE(poison),  CASE(fork),    CASE(signals), CASE(exit),  CASE(codes),
-               CASE(environment), CASE(altstack), CASE(slices), CASE(cuda_held_up), CASE(cuda_event), CASE(cuda_all),
+               CASE(environment), CASE(altstack), CASE(slices), CASE(cuda_held_up), CASE(cuda_timeouts), CASE(cuda_event), CASE(cuda_all),
                CASE(cuda_callers_streams), CASE(point_stats)};
   size_t i = 0;
   CHECK(argc == 3);

@@ -103,6 +103,7 @@ CALL(gpuring_record_async, int, uint64_t, uint64_t, int64_t, gpuring_mark *);
 CALL(gpuring_sim_fault, int, uint64_t);
 CALL(gpuring_sim_work, int, uint64_t, int64_t);
 CALL(gpuring_stream_cancel, int, uint64_t);
+CALL(gpuring_stream_keep, int, uint64_t, int, int *);
 CALL(gpuring_stream_close, int, uint64_t);
 CALL(gpuring_stream_native, int, uint64_t, void **);
 CALL(gpuring_stream_new, int, uint64_t, uint64_t *);

@@ -23,7 +23,7 @@ import (
 // device. Unlike after a fault, opening it again gives a device that works.
 var ErrReset = errors.New("the device was reset, which destroyed its streams, events and memory: close it and open it again")
 
-// Handles are the vendor's own values, but for what the Adopt methods return.
+// Handles are the vendor's own values, but for the streams that are adopted.
 type (
 	Stream   uintptr
 	Event    uintptr
@@ -56,7 +56,6 @@ const (
 	PlainEvent    EventKind = iota // no timing; the fastest to query
 	BlockingEvent                  // SyncEvent sleeps on it
 	TimingEvent                    // for Elapsed
-	ProxyEvent                     // only for the streams of AdoptEvent; making one never blocks
 )
 
 // CaptureMode has the vendors' numbering.
@@ -108,25 +107,23 @@ type Driver interface {
 	// it. 0 and 1 are the default stream, and 2 is the thread's own, of the current
 	// context if that is on this device, and else of the primary one.
 	Adopt(raw uintptr) (Stream, error)
-	// AdoptEvent returns a stream that takes only Record and the queries. What is
-	// recorded on it is done when the program's event is. Once that has been seen,
-	// the event is left alone until the next call on the stream.
-	AdoptEvent(raw uintptr) (Stream, error)
-	// AdoptContext returns such a stream for all the work of the context that Adopt
-	// would find for 0. QueryStream may call it busy when it is not.
+	// AdoptEvent returns the handle by which Query and After know a program's event.
+	AdoptEvent(raw uintptr) (Event, error)
+	// AdoptContext returns a stream that takes only records, for all the work of the
+	// context that Adopt would find for 0. QueryStream may call it busy when it is not.
 	AdoptContext() (Stream, error)
-	// Disown ends an adoption, after which the owner may destroy its stream or
-	// event, and what was recorded on s may never be seen done. If end is not 0 it
-	// is recorded first, and will be. The adoption ends even if that fails, and
-	// ending it again does nothing.
-	Disown(s Stream, end Event) error
+	// Detach lets the owner of an adopted stream destroy it, though what has been
+	// recorded on it is still queried. It makes no call if nothing needs one.
+	Detach(s Stream) error
+	// Disown ends an adoption, with no call on s. A query of what was recorded on s
+	// and not detached may then give ErrClosed. Ending it again does nothing.
+	Disown(s Stream)
 	// Raw returns the vendor's handle of s, with no call to the vendor.
 	Raw(s Stream) uintptr
 	// Check is made on the caller's own thread before an adopted stream is marked,
 	// and never blocks. It gives ErrForeignStream if the raw handle now means
-	// another stream there. With local, make the calls on s on this thread: they
-	// work on no other, or never block.
-	Check(s Stream) (local bool, err error)
+	// another stream there.
+	Check(s Stream) error
 	// DestroyStream returns at once, even with work pending.
 	DestroyStream(s Stream) error
 	// Uncaptured gives ErrCapturing if s is capturing, far sooner than QueryStream.
@@ -144,6 +141,10 @@ type Driver interface {
 	// refusal of that store is no error unless it is fatal. A capturing stream
 	// gives ErrCapturing, with nothing queued.
 	Record(s Stream, e Event, word, value uint64) error
+	// RecordSync is Record for a wait in place of SyncStream, which on a default stream
+	// covers as much but orders no streams. Only Query and SyncEvent see all of that.
+	// Fed says that the caller goes on to queue work, which the event must not cover.
+	RecordSync(s Stream, e Event, word, value uint64, fed bool) error
 	// Query reports whether e is done. It may race with a Record of e. On HIP it
 	// gives ErrCapturing while another library captures e's stream.
 	Query(e Event) (done bool, err error)
@@ -158,7 +159,7 @@ type Driver interface {
 	// NewBell makes no driver call. The caller keeps eventFD open until Close.
 	NewBell(eventFD int) (Bell, error)
 	// Ring queues a host callback on s that rings b. If after is not 0, s first
-	// waits for that event; a proxy may give ErrUnsupported.
+	// waits for that event.
 	Ring(s Stream, after Event, b Bell) error
 
 	// AllocHost returns zeroed, pinned, coherent memory, aligned to 64 bytes,

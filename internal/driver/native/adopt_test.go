@@ -44,7 +44,7 @@ func (r *rig) gateOf(engine *standin.Outsider) func(raw uintptr) {
 // requireCovers checks that s is busy, also to other threads, until the gate opens.
 func (r *rig) requireCovers(s driver.Stream, e driver.Event) {
 	r.t.Helper()
-	require.NoError(r.t, second(r.Check(s)))
+	require.NoError(r.t, r.Check(s))
 	require.False(r.t, must(r.QueryStream(s)))
 	r.record(s, e)
 	other := standin.NewThread()
@@ -65,7 +65,7 @@ func TestStreamsOfAnyContextAreServed(t *testing.T) {
 			thread.Do(func() {
 				own := must(engine.NewContext(0))
 				gate, adopted := r.gateOf(engine), []driver.Stream{}
-				require.ErrorIs(t, second(r.Check(primary)), gpuring.ErrForeignStream)
+				require.ErrorIs(t, r.Check(primary), gpuring.ErrForeignStream)
 				for _, raw := range []uintptr{0, 1, perThread, must(engine.NewStream())} {
 					s := must(r.Adopt(raw))
 					gate(raw)
@@ -81,9 +81,9 @@ func TestStreamsOfAnyContextAreServed(t *testing.T) {
 				r.sync(r.s)
 
 				require.NoError(t, engine.DestroyContext(own))
-				require.NoError(t, second(r.Check(primary)))
+				require.NoError(t, r.Check(primary))
 				for _, s := range append(adopted, whole) {
-					for _, err := range []error{second(r.Check(s)), r.Record(s, e, 0, 0), second(r.Query(e)), r.After(r.s, e), r.Disown(s, e)} {
+					for _, err := range []error{r.Check(s), r.Record(s, e, 0, 0), second(r.Query(e)), r.After(r.s, e)} {
 						require.ErrorIs(t, err, gpuring.ErrForeignStream)
 					}
 				}
@@ -105,7 +105,7 @@ func TestDefaultStreamKeepsItsContextWhereTheThreadHasNone(t *testing.T) {
 			own := must(engine.NewContext(0))
 			s := must(r.Adopt(0))
 			r.gateOf(engine)(0)
-			inPrimary.Do(func() { require.ErrorIs(t, second(r.Check(s)), gpuring.ErrForeignStream) })
+			inPrimary.Do(func() { require.ErrorIs(t, r.Check(s), gpuring.ErrForeignStream) })
 			bare.Do(func() { r.requireCovers(s, r.event(driver.PlainEvent)) })
 			require.NoError(t, engine.DestroyContext(own))
 		})
@@ -149,10 +149,10 @@ func TestPerThreadStreamIsServedOnItsThreadAlone(t *testing.T) {
 		e := r.event(driver.BlockingEvent)
 		thread.Do(func() {
 			s := must(r.Adopt(perThread))
-			require.True(t, must(r.Check(s)))
+			require.NoError(t, r.Check(s))
 			r.gateOf(engine)(perThread)
 			other.Do(func() {
-				for _, err := range []error{second(r.Check(s)), second(r.QueryStream(s)), r.Record(s, e, 0, 0)} {
+				for _, err := range []error{r.Check(s), second(r.QueryStream(s)), r.Record(s, e, 0, 0)} {
 					require.ErrorIs(t, err, gpuring.ErrForeignStream)
 				}
 				require.True(t, must(r.QueryStream(must(r.Adopt(perThread)))))
@@ -162,58 +162,53 @@ func TestPerThreadStreamIsServedOnItsThreadAlone(t *testing.T) {
 			require.NoError(t, engine.BeginCapture(perThread, driver.CaptureRelaxed))
 			other.Do(func() { require.True(t, must(r.Query(e))) })
 			require.True(t, must(engine.EndCapture(perThread)))
-			require.NoError(t, r.Disown(s, 0))
-			for _, err := range []error{second(r.Check(s)), second(r.QueryStream(s)), r.Record(s, e, 0, 0)} {
+			r.Disown(s)
+			for _, err := range []error{r.Check(s), second(r.QueryStream(s)), r.Record(s, e, 0, 0)} {
 				require.ErrorIs(t, err, gpuring.ErrForeignStream, "the handle must not reach the vendor")
 			}
 		})
 	})
 }
 
-func TestEndOutlivesADisownedStream(t *testing.T) {
+func TestDetachedRecordsOutliveTheirStream(t *testing.T) {
 	each(t, libraries(), func(t *testing.T, r *rig) {
 		engine, thread := r.engine()
 		var raw uintptr
 		thread.Do(func() { raw = must(engine.NewStream()) })
-		s, earlier, end := must(r.Adopt(raw)), r.event(driver.PlainEvent), r.event(driver.PlainEvent)
+		s, detached, later := must(r.Adopt(raw)), r.event(driver.PlainEvent), r.event(driver.PlainEvent)
 		r.gate(s)
-		r.record(s, earlier)
-		require.NoError(t, r.Disown(s, end))
-		require.False(t, must(r.Query(end)))
-		require.False(t, must(r.Query(earlier)))
-		require.NoError(t, r.Disown(s, 0))
+		r.record(s, detached)
+		require.NoError(t, r.Detach(s))
+		r.record(s, later)
+		r.Disown(s)
+		require.False(t, must(r.Query(detached)))
+		r.Disown(s)
 		r.open()
 		thread.Do(func() { require.NoError(t, engine.DestroyStream(raw)) })
-		require.NoError(t, errors.Join(r.SyncEvent(end), second(r.Query(earlier))))
+		require.NoError(t, r.SyncEvent(detached))
+		if err := r.SyncEvent(later); r.vendor == native.HIP {
+			require.ErrorIs(t, err, gpuring.ErrClosed)
+		} else {
+			require.NoError(t, err)
+		}
 	})
 }
 
-func TestProgramsEventIsLeftAloneOnceDoneOrDisowned(t *testing.T) {
+func TestProgramsEventIsQueriedInAnyContext(t *testing.T) {
 	each(t, libraries(), func(t *testing.T, r *rig) {
 		engine, thread := r.engine()
-		first, last := r.event(driver.PlainEvent), r.event(driver.BlockingEvent)
 		thread.Do(func() {
 			if r.vendor == native.CUDA {
 				defer elsewhere(t, r, engine)()
 			}
-			gate, stream := r.gateOf(engine), must(engine.NewStream())
-			for _, finished := range []bool{true, false} {
-				raw := must(engine.NewEvent())
-				s := must(r.AdoptEvent(raw))
-				gate(stream)
-				require.NoError(t, engine.Record(raw, stream))
-				r.record(s, first)
-				if finished {
-					r.requireCovers(s, last)
-				} else {
-					require.NoError(t, r.Disown(s, 0))
-				}
-				require.NoError(t, engine.DestroyEvent(raw))
-				require.Equal(t, finished, must(r.Query(first)))
-				require.Equal(t, finished, r.After(r.s, first) == nil)
-			}
+			gate, stream, raw := r.gateOf(engine), must(engine.NewStream()), must(engine.NewEvent())
+			e := must(r.AdoptEvent(raw))
+			gate(stream)
+			require.NoError(t, errors.Join(engine.Record(raw, stream), r.After(r.s, e)))
+			require.False(t, must(r.Query(e)) || must(r.QueryStream(r.s)))
 			r.open()
-			require.NoError(t, engine.Call(r.symbol("cuStreamSynchronize", "hipStreamSynchronize"), stream))
+			r.sync(r.s)
+			require.True(t, must(r.Query(e)))
 		})
 	})
 }
@@ -248,7 +243,7 @@ func TestNothingIsCalledOnWhatAResetDestroyed(t *testing.T) {
 			r.lost, r.mem = true, make([]byte, len(r.mem))
 			refused := func() {
 				for i, err := range []error{
-					second(r.Check(s)), second(r.Adopt(0)), second(r.QueryStream(s)), r.Record(s, e, 0, 0), second(r.Query(e)), r.SyncEvent(e),
+					r.Check(s), second(r.Adopt(0)), second(r.QueryStream(s)), r.Record(s, e, 0, 0), second(r.Query(e)), r.SyncEvent(e),
 					r.Launch(r.s, r.kernel(kernels.Busy, 0, 0, 0)), r.Free(memory), r.FreeHost(pinned), r.DestroyStream(r.s), second(r.NewStream()),
 				} {
 					require.ErrorIs(t, err, gpuring.ErrDeviceLost, i)
@@ -286,7 +281,7 @@ func TestTheProgramsOwnCopyOfALibraryIsUsed(t *testing.T) {
 
 			other := must(standin.Build(target.vendor))
 			must(standin.Engine(target.vendor, other))
-			_, err := d.Check(s)
+			err := d.Check(s)
 			require.ErrorIs(t, err, gpuring.ErrForeignStream)
 			require.ErrorContains(t, err, other)
 		})
@@ -304,14 +299,14 @@ func TestHandlesAreRefusedWhileTheProgramUsesAnotherLibrary(t *testing.T) {
 				s, own := must(d.Adopt(0)), must(d.NewStream())
 				path := must(standin.Build(theirs.vendor))
 				must(standin.Engine(theirs.vendor, path))
-				for _, err := range []error{second(d.Check(s)), second(d.Adopt(0)), second(d.Adopt(0x1000)), second(d.AdoptEvent(0x1000))} {
+				for _, err := range []error{d.Check(s), second(d.Adopt(0)), second(d.Adopt(0x1000)), second(d.AdoptEvent(0x1000))} {
 					require.ErrorIs(t, err, gpuring.ErrForeignStream)
 					require.ErrorContains(t, err, path)
 				}
 				require.NoError(t, d.SyncStream(must(d.Adopt(uintptr(own)))))
 
 				must(native.Open(theirs.vendor, path, 0)) // now the caller can tell the two apart
-				require.NoError(t, second(d.Check(s)))
+				require.NoError(t, d.Check(s))
 			})
 		}
 	}

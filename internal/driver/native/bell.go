@@ -33,9 +33,6 @@ func (d *device) NewBell(eventFD int) (driver.Bell, error) {
 	return b, nil
 }
 
-var errBellAfterProgramsEvent = errs.New(gpuring.ErrUnsupported,
-	"no bell can follow a program's event, which may be destroyed while the call is blocked")
-
 func (d *device) Ring(s driver.Stream, after driver.Event, b driver.Bell) error {
 	own, ok := b.(*bell)
 	if !ok {
@@ -55,9 +52,6 @@ func (d *device) Ring(s driver.Stream, after driver.Event, b driver.Bell) error 
 // follow is After for a bell, of which the owner of the event's stream knows nothing.
 func (d *device) follow(s driver.Stream, e driver.Event) error {
 	r := d.lastRecord(e)
-	if r.ofProgramsEvent() {
-		return errBellAfterProgramsEvent
-	}
 	if r.onEnginesStream() {
 		r.on.readers.Add(1)
 		defer r.on.readers.Add(-1)

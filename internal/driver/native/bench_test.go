@@ -26,7 +26,7 @@ func BenchmarkCalls(b *testing.B) {
 		}{
 			{"Record", func() error { return d.Record(s, e, 0, 0) }},
 			{"Query", func() error { return second(d.Query(e)) }},
-			{"Check", func() error { return second(d.Check(adopted)) }},
+			{"Check", func() error { return d.Check(adopted) }},
 		} {
 			b.Run(target.name+"/"+c.name, func(b *testing.B) {
 				for b.Loop() {

@@ -146,24 +146,23 @@ func testAfter(t *testing.T, r *rig) {
 }
 
 func testAdoptedEvent(t *testing.T, r *rig) {
-	theirs, e, other := r.event(driver.PlainEvent), r.event(driver.ProxyEvent), r.stream()
+	theirs, other := r.event(driver.PlainEvent), r.stream()
 	require.ErrorIs(t, second(r.AdoptEvent(0)), gpuring.ErrInvalid)
-	s := must(r.AdoptEvent(uintptr(theirs)))
-	r.record(s, e)
-	require.True(t, must(r.QueryStream(s)) && must(r.Query(e)), "never recorded")
+	e := must(r.AdoptEvent(uintptr(theirs)))
+	require.True(t, must(r.Query(e)), "never recorded")
 
 	r.gate(r.s)
 	r.record(r.s, theirs)
-	r.record(s, e)
 	r.launch(r.s, kernels.Gate, r.at(markWord), uint64(patience))
 	require.NoError(t, r.After(other, e))
-	require.False(t, must(r.QueryStream(s)) || must(r.Query(e)) || must(r.QueryStream(other)))
-	r.record(r.s, theirs) // the pending record follows
+	require.False(t, must(r.Query(e)) || must(r.QueryStream(other)))
+	r.record(r.s, theirs)
 	r.open()
 	r.sync(other)
 	require.False(t, must(r.Query(e)))
 	r.word(markWord).Store(1)
-	require.NoError(t, errors.Join(r.SyncEvent(e), r.Disown(s, 0)))
+	r.sync(r.s)
+	require.True(t, must(r.Query(e)))
 }
 
 func testWholeContext(t *testing.T, r *rig) {
@@ -189,7 +188,7 @@ func testWholeContext(t *testing.T, r *rig) {
 		r.word(markWord).Store(1)
 		r.sync(side)
 	}
-	require.NoError(t, r.Disown(s, 0))
+	r.Disown(s)
 }
 
 func testWord(t *testing.T, r *rig) {
@@ -411,7 +410,7 @@ func testAllocations(t *testing.T, r *rig) {
 
 	adopted := must(r.Adopt(0))
 	for name, call := range map[string]func() error{
-		"Check":       func() error { return second(r.Check(adopted)) },
+		"Check":       func() error { return r.Check(adopted) },
 		"Record":      func() error { return r.Record(r.s, e, r.at(markWord), 1) },
 		"Query":       func() error { return second(r.Query(e)) },
 		"Launch":      func() error { return r.Launch(r.s, l) },

@@ -12,7 +12,7 @@ import (
 )
 
 // device implements driver.Driver, whose comments hold for its methods. They are
-// in streams.go, events.go, bell.go and, for memory, kernels and graphs, work.go.
+// in streams.go, events.go, legacy.go, bell.go and, for memory, kernels and graphs, work.go.
 type device struct {
 	*library
 	c      C.gn_device // the primary context
@@ -25,6 +25,10 @@ type device struct {
 	indirect atomic.Bool
 	streams  table[driver.Stream, stream]
 	events   table[driver.Event, event]
+
+	legacyMu sync.Mutex
+	legacy   map[C.gn_device]*legacyStream
+	syncing  sync.RWMutex // held, shared, by each thread that is in a legacy stream's sync
 
 	imagesMu sync.Mutex
 	images   map[driver.Module]unsafe.Pointer // C copies, kept while the module is loaded
@@ -54,6 +58,22 @@ func (d *device) Close(leak bool) error {
 	}
 	if d.destroyDrained(true); leak {
 		return nil
+	}
+	if !d.syncing.TryLock() { // the context must outlive that call
+		go func() {
+			d.syncing.Lock()
+			_ = d.release()
+		}()
+		return nil
+	}
+	return d.release()
+}
+
+func (d *device) release() error {
+	defer d.syncing.Unlock()
+	for _, l := range d.legacy { // its context may be gone
+		C.gn_event_destroy(l.at, l.probe)
+		C.gn_stream_destroy(l.at, l.follower)
 	}
 	return d.check(C.gn_close(d.c))
 }

@@ -210,8 +210,8 @@ func TestQueriesAnswerBesideAFree(t *testing.T) {
 			r.eventually("the free waits", func() bool { return r.control.Holding() == 1 })
 		}
 		caller.Do(func() {
-			for _, s := range []driver.Stream{must(r.Adopt(raw)), must(r.Adopt(0)), must(r.AdoptEvent(uintptr(e))), must(r.AdoptContext())} {
-				must(r.Check(s))
+			for _, s := range []driver.Stream{must(r.Adopt(raw)), must(r.Adopt(0)), must(r.AdoptContext())} {
+				require.NoError(t, r.Check(s))
 				must(r.QueryStream(s))
 			}
 		})

@@ -43,9 +43,10 @@ type vendorEvent struct {
 // record is an event's last record.
 type record struct {
 	vendorEvent
-	sleeper C.gn_event // recorded right after it, or 0
-	on      *stream    // if calls on the event depend on that
-	number  uint64     // among the records on it
+	sleeper C.gn_event    // recorded right after it, or 0
+	on      *stream       // if calls on the event depend on that
+	legacy  *legacyStream // or if it is on the follower of that
+	number  uint64        // among the records on either
 }
 
 func (e *event) note(r record) {
@@ -70,11 +71,6 @@ func (d *device) lastRecord(e driver.Event) record {
 func (d *device) NewEvent(kind driver.EventKind) (driver.Event, error) {
 	ev := &event{flags: C.GN_EVENT_NO_TIMING}
 	switch {
-	case kind == driver.ProxyEvent:
-		e := driver.Event(firstOwnHandle + ownHandles.Add(1))
-		d.indirect.Store(true)
-		d.events.Store(e, ev)
-		return e, nil
 	case kind == driver.TimingEvent:
 		ev.flags = C.GN_EVENT_TIMING
 	case kind == driver.BlockingEvent && d.vendor == CUDA:
@@ -121,9 +117,6 @@ func (d *device) DestroyEvent(e driver.Event) error {
 	if ev := d.events.take(e); ev != nil {
 		ev.recording.Lock()
 		defer ev.recording.Unlock()
-		if ev.copies == nil { // a proxy
-			return nil
-		}
 		for _, made := range ev.copies[1:] {
 			C.gn_event_destroy(made.at, made.raw) // its context may be gone
 		}
@@ -138,26 +131,12 @@ func (d *device) Record(s driver.Stream, e driver.Event, word, value uint64) err
 	if !d.indirect.Load() {
 		return d.check(C.gn_record(d.c, C.gn_stream(s), C.gn_event(e), C.gn_addr(word), C.uint64_t(value)))
 	}
-	return d.record(s, e, word, value, false)
-}
-
-// record is Record. With outlive, e can be queried after s is destroyed.
-func (d *device) record(s driver.Stream, e driver.Event, word, value uint64, outlive bool) error {
 	ev, st := d.events.find(e), d.streamOf(s)
 	if ev == nil {
 		return errs.New(gpuring.ErrInvalid, "%#x is no event of this device", e)
 	}
 	ev.recording.Lock()
 	defer ev.recording.Unlock()
-	if st != nil && st.kind == adoptedEvent {
-		// A handle that is no event, or a captured one, fails here and not in a wait.
-		_, err := d.queryProgramsEvent(st)
-		if err == nil {
-			ev.note(record{vendorEvent: vendorEvent{st.at, st.raw}, on: st, number: st.records.Add(1)})
-		}
-		return err
-	}
-
 	at, raw := d.c, C.gn_stream(s)
 	if st != nil {
 		at, raw = st.at, st.raw
@@ -175,40 +154,30 @@ func (d *device) record(s driver.Stream, e driver.Event, word, value uint64, out
 		return err
 	}
 	if d.vendor == HIP {
-		return d.finishHIPRecord(ev, st, raw, outlive)
+		return d.finishHIPRecord(ev, st, raw)
 	}
 	ev.note(record{vendorEvent: made})
 	return nil
 }
 
-// begin admits a call on the vendor's event, until end. Otherwise it says whether
-// the record is known to be done.
-func (r *record) begin() (admitted, done bool) {
-	if r.on == nil {
-		return true, false
+// admit admits a call on the vendor's event, until end. Otherwise the record is done,
+// or its stream is disowned. The caller has taken the lock of that stream, if any.
+func (r *record) admit() (admitted bool, err error) {
+	if r.on == nil || r.number > r.on.done && !r.on.ended {
+		return true, nil
 	}
-	r.on.mu.RLock()
-	return r.beginLocked()
+	defer r.on.mu.RUnlock()
+	if r.number <= r.on.done || r.seenDone() {
+		return false, nil
+	}
+	return false, errDisowned
 }
 
-// beginQuery is begin, but takes the work to be pending while a stream is being closed
-// or captured: that may wait behind a call that blocks.
-func (r *record) beginQuery() (admitted, done bool) {
-	if r.on == nil || r.ofProgramsEvent() {
-		return r.begin()
+func (r *record) begin() (admitted bool, err error) {
+	if r.on != nil {
+		r.on.mu.RLock()
 	}
-	if !r.on.mu.TryRLock() {
-		return false, false
-	}
-	return r.beginLocked()
-}
-
-func (r *record) beginLocked() (admitted, done bool) {
-	if done = r.number <= r.on.done; done || r.on.ended {
-		r.on.mu.RUnlock()
-		return false, done
-	}
-	return true, false
+	return r.admit()
 }
 
 func (r *record) end() {
@@ -217,47 +186,29 @@ func (r *record) end() {
 	}
 }
 
-func (r *record) ofProgramsEvent() bool { return r.on != nil && r.on.kind == adoptedEvent }
+var errDisowned = errs.New(gpuring.ErrClosed, "the stream that the event was recorded on is closed")
 
 func (d *device) Query(e driver.Event) (bool, error) {
 	if !d.indirect.Load() {
 		return d.finished(C.gn_query(d.c, C.gn_event(e), 0))
 	}
 	r := d.lastRecord(e)
-	if admitted, done := r.beginQuery(); !admitted {
-		return done, nil
+	if r.on != nil && !r.on.mu.TryRLock() { // a close or a capture may wait behind a call that blocks
+		return false, nil
 	}
-	if r.ofProgramsEvent() {
-		return d.queryAdmitted(r.on)
+	if admitted, err := r.admit(); !admitted {
+		return err == nil, err
 	}
 	defer r.end()
 	if r.onEnginesStream() {
 		return d.queryEnginesStream(r)
 	}
-	return d.finished(C.gn_query(r.at, r.raw, d.guarded(r.on)))
-}
-
-func (d *device) queryProgramsEvent(st *stream) (bool, error) {
-	if admitted, _ := (&record{on: st, number: math.MaxUint64}).begin(); !admitted {
-		return false, errDisowned
-	}
-	return d.queryAdmitted(st)
-}
-
-// queryAdmitted queries a program's event, and ends the admission. Taking the lock
-// waits out other queries, so the event may be destroyed once it is reported done.
-func (d *device) queryAdmitted(st *stream) (bool, error) {
-	covered := st.records.Load()
-	done, err := d.finished(C.gn_query(st.at, st.raw, 0))
-	if st.mu.RUnlock(); done {
-		st.mu.Lock()
-		st.done = max(st.done, covered)
-		st.mu.Unlock()
+	done, err := d.finished(C.gn_query(r.at, r.raw, d.guarded(r.on)))
+	if done && r.legacy != nil {
+		return d.queryLegacy(r.legacy, r.number)
 	}
 	return done, err
 }
-
-var errDisowned = errs.New(gpuring.ErrClosed, "the stream that the event was recorded on is closed")
 
 func (d *device) SyncEvent(e driver.Event) error {
 	r := d.lastRecord(e)
@@ -266,18 +217,14 @@ func (d *device) SyncEvent(e driver.Event) error {
 		if err := d.syncSleeper(r); err != nil || !r.onEnginesStream() {
 			return err
 		}
-	case d.vendor == CUDA && !r.ofProgramsEvent():
-		return d.check(C.gn_event_sync(r.at, r.raw, 0))
+	case d.vendor == CUDA:
+		if err := d.check(C.gn_event_sync(r.at, r.raw, 0)); err != nil || r.legacy == nil {
+			return err
+		}
 	}
 	// The vendor's call would spin, or hold on to what its owner may destroy.
 	const shortestNap, longestNap = 50 * time.Microsecond, 2 * time.Millisecond
 	for nap := shortestNap; ; nap = min(2*nap, longestNap) {
-		admitted, done := r.begin()
-		if admitted {
-			r.end()
-		} else if !done {
-			return errDisowned
-		}
 		if done, err := d.Query(e); done || err != nil {
 			return err
 		}
@@ -290,17 +237,12 @@ func (d *device) After(s driver.Stream, e driver.Event) error {
 	if r.seenDone() {
 		return d.Uncaptured(s)
 	}
-	admitted, done := r.begin()
-	switch {
-	case done:
+	if admitted, err := r.begin(); err != nil {
+		return err
+	} else if !admitted {
 		return d.Uncaptured(s)
-	case !admitted:
-		return errDisowned
-	case r.ofProgramsEvent(): // the caller keeps it alive, so its queries need not wait for this call
-		r.end()
-	default:
-		defer r.end()
 	}
+	defer r.end()
 	if r.at.primary == 0 {
 		if err := d.check(C.gn_alive(r.at)); err != nil {
 			return err

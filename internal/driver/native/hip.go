@@ -11,6 +11,7 @@ import (
 	"sync"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/driver"
 )
 
 // hipState is what it takes for HIP to keep the contract of package driver.
@@ -50,6 +51,12 @@ func (r *record) onEnginesStream() bool { return r.on != nil && r.on.kind == ado
 // seenDone reports whether the stream of a record may be gone, though it is still adopted.
 func (r *record) seenDone() bool { return r.onEnginesStream() && r.on.seen.Load() >= r.number }
 
+func (st *stream) see(done uint64) {
+	for seen := st.seen.Load(); seen < done; seen = st.seen.Load() {
+		st.seen.CompareAndSwap(seen, done)
+	}
+}
+
 // queryEnginesStream is the query of an admitted record. Of the calls that overlap,
 // only the last to leave can report it done.
 func (d *device) queryEnginesStream(r record) (done bool, err error) {
@@ -57,8 +64,8 @@ func (d *device) queryEnginesStream(r record) (done bool, err error) {
 	if st.readers.Add(1); !r.seenDone() {
 		done, err = d.finished(C.gn_query(r.at, r.raw, d.guarded(st)))
 	}
-	for seen := st.seen.Load(); done && seen < r.number; seen = st.seen.Load() {
-		st.seen.CompareAndSwap(seen, r.number)
+	if done {
+		st.see(r.number)
 	}
 	// Read first: a call that enters after this one has left must find it too.
 	done = r.seenDone()
@@ -67,13 +74,13 @@ func (d *device) queryEnginesStream(r record) (done bool, err error) {
 
 // finishHIPRecord follows the record of ev on a stream, which is nil if we keep no
 // track of it. It needs ev.recording.
-func (d *device) finishHIPRecord(ev *event, st *stream, raw C.gn_stream, outlive bool) error {
+func (d *device) finishHIPRecord(ev *event, st *stream, raw C.gn_stream) error {
 	r := record{vendorEvent: ev.copies[0], on: st}
 	if st != nil {
 		r.number = st.records.Add(1)
 		// No other thread can ask whether a per-thread stream captures, or has ended.
-		if st.kind != madeStream && (outlive || st.at.thread != 0) {
-			ev.note(record{vendorEvent: r.vendorEvent, on: &stream{ended: true}, number: 1})
+		if st.at.thread != 0 {
+			ev.note(record{vendorEvent: r.vendorEvent, on: &stream{ended: true}, number: 1}) // if the move fails
 			return d.moveToRelay(ev, st)
 		}
 	}
@@ -122,16 +129,31 @@ func (d *device) dropRelay(st *stream) {
 func (d *device) beginHIPCapture(st *stream, mode C.gn_mode) error {
 	st.mu.Lock()
 	defer st.mu.Unlock()
-	if err := d.check(C.gn_stream_uncaptured(st.at, st.raw)); err != nil {
+	if err := d.movePending(st); err != nil {
 		return err
 	}
+	return d.check(C.gn_capture_begin(st.at, st.raw, mode))
+}
+
+func (d *device) Detach(s driver.Stream) error {
+	st := d.streams.find(s)
+	if d.vendor != HIP || st == nil || st.kind != adoptedStream {
+		return nil
+	}
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	return d.movePending(st)
+}
+
+// movePending moves the unfinished records of st to its relay. It needs st.mu.
+func (d *device) movePending(st *stream) error {
 	type numbered struct {
 		*event
 		number uint64
 	}
 	var recorded []numbered
 	for _, value := range d.events.Range {
-		if r := value.(*event).lastRecord(); r.on == st && r.number > st.done {
+		if r := value.(*event).lastRecord(); r.on == st && r.number > st.done && !r.seenDone() {
 			recorded = append(recorded, numbered{value.(*event), r.number})
 		}
 	}
@@ -141,7 +163,7 @@ func (d *device) beginHIPCapture(st *stream, mode C.gn_mode) error {
 		e.recording.Lock()
 		if r := e.lastRecord(); r.on == st {
 			var done bool
-			if done, err = d.finished(C.gn_query(r.at, r.raw, 0)); done {
+			if done, err = d.finished(C.gn_query(r.at, r.raw, st.raw)); done {
 				st.done = r.number
 			} else if err == nil {
 				err = d.moveToRelay(e.event, st)
@@ -151,18 +173,15 @@ func (d *device) beginHIPCapture(st *stream, mode C.gn_mode) error {
 			return err
 		}
 	}
-	return d.check(C.gn_capture_begin(st.at, st.raw, mode))
+	return nil
 }
 
 // syncSleeper keeps a stream of ours from being destroyed meanwhile. It does not
 // hold the stream's lock, which would keep Disown waiting for the work.
 func (d *device) syncSleeper(r record) error {
-	admitted, done := r.begin()
-	switch {
-	case done:
-		return nil
+	switch admitted, err := r.begin(); {
 	case !admitted:
-		return errDisowned
+		return err
 	case r.seenDone():
 		r.end()
 		return nil

@@ -168,6 +168,6 @@ func TestNoCallOnAnEnginesEventOutlastsItsEnd(t *testing.T) {
 		require.NoError(t, r.SyncEvent(e))
 		thread.Do(func() { require.NoError(t, engine.DestroyStream(raw)) })
 		require.True(t, ended())
-		require.NoError(t, errors.Join(r.Ring(r.s, e, b.Bell), r.After(r.s, e), r.SyncEvent(e), r.Disown(s, 0)))
+		require.NoError(t, errors.Join(r.Ring(r.s, e, b.Bell), r.After(r.s, e), r.SyncEvent(e)))
 	}
 }

@@ -19,7 +19,6 @@ type streamKind int
 const (
 	madeStream    streamKind = iota // by NewStream
 	adoptedStream                   // by Adopt
-	adoptedEvent
 	adoptedContext
 )
 
@@ -29,7 +28,7 @@ const (
 type stream struct {
 	kind streamKind
 	at   C.gn_device
-	raw  C.uintptr_t // the vendor's stream or event
+	raw  C.uintptr_t
 
 	records atomic.Uint64 // numbers the records on it
 	relay   *stream       // see moveToRelay; under relayMu
@@ -54,7 +53,7 @@ var (
 		"waiting for a whole device needs cuCtxRecordEvent, which only drivers for CUDA 12.5 and later have: wait for each stream instead")
 )
 
-// The handles of adoptions and proxies count up from one that is no address, and are
+// The handles of adoptions count up from one that is no address, and are
 // never used again.
 const firstOwnHandle, ownHandleBits = 0x8ad0 << 48, 48
 
@@ -84,7 +83,7 @@ func (d *device) locate(s driver.Stream) (C.gn_device, C.gn_stream) {
 
 func (d *device) newStream() (*stream, error) {
 	d.destroyDrained(false)
-	r := C.gn_stream_new(d.c)
+	r := C.gn_stream_new(d.c, C.GN_STREAM_NON_BLOCKING)
 	if err := d.check(r); err != nil {
 		return nil, err
 	}
@@ -142,17 +141,14 @@ func (d *device) Adopt(raw uintptr) (driver.Stream, error) {
 	return d.adopted(st), nil
 }
 
-func (d *device) AdoptEvent(raw uintptr) (driver.Stream, error) {
+func (d *device) AdoptEvent(raw uintptr) (driver.Event, error) {
 	if raw == 0 {
 		return 0, errs.New(gpuring.ErrInvalid, "the event's handle is 0")
 	}
 	if err := d.checkSole(); err != nil {
 		return 0, err
 	}
-	if err := d.check(C.gn_alive(d.c)); err != nil {
-		return 0, err
-	}
-	return d.adopted(&stream{kind: adoptedEvent, at: d.c, raw: C.uintptr_t(raw)}), nil
+	return driver.Event(raw), d.check(C.gn_alive(d.c))
 }
 
 func (d *device) AdoptContext() (driver.Stream, error) {
@@ -171,23 +167,20 @@ func (d *device) Raw(s driver.Stream) uintptr {
 	return uintptr(raw)
 }
 
-func (d *device) Check(s driver.Stream) (local bool, err error) {
-	if st := d.streams.find(s); st != nil && (st.kind == madeStream || st.kind == adoptedEvent) {
-		return st.kind == adoptedEvent, nil
+func (d *device) Check(s driver.Stream) error {
+	if st := d.streams.find(s); st != nil && st.kind == madeStream {
+		return nil
 	}
 	at, raw := d.locate(s)
 	if raw <= C.GN_STREAM_PER_THREAD {
 		if err := d.checkSole(); err != nil {
-			return false, err
+			return err
 		}
 	}
-	return at.thread != 0, d.check(C.gn_locate_again(d.c, raw, at))
+	return d.check(C.gn_locate_again(d.c, raw, at))
 }
 
-func (d *device) Disown(s driver.Stream, end driver.Event) (err error) {
-	if end != 0 {
-		err = d.record(s, end, 0, 0, true)
-	}
+func (d *device) Disown(s driver.Stream) {
 	if st := d.streams.find(s); st != nil && st.kind != madeStream {
 		d.streams.Delete(s)
 		st.mu.Lock()
@@ -195,7 +188,6 @@ func (d *device) Disown(s driver.Stream, end driver.Event) (err error) {
 		st.mu.Unlock()
 		d.dropRelay(st)
 	}
-	return err
 }
 
 func (d *device) Uncaptured(s driver.Stream) error {
@@ -204,16 +196,19 @@ func (d *device) Uncaptured(s driver.Stream) error {
 }
 
 func (d *device) QueryStream(s driver.Stream) (bool, error) {
-	if st := d.streamOf(s); st != nil {
-		switch st.kind {
-		case adoptedEvent:
-			return d.queryProgramsEvent(st)
-		case adoptedContext: // the driver has no such query
-			return false, nil
-		}
+	st := d.streamOf(s)
+	switch {
+	case st == nil:
+		return d.finished(C.gn_stream_query(d.c, C.gn_stream(s)))
+	case st.kind == adoptedContext: // the driver has no such query
+		return false, nil
 	}
-	at, raw := d.locate(s)
-	return d.finished(C.gn_stream_query(at, raw))
+	covered := st.records.Load()
+	idle, err := d.finished(C.gn_stream_query(st.at, st.raw))
+	if idle && st.kind == adoptedStream {
+		st.see(covered)
+	}
+	return idle && st.readers.Load() == 0, err
 }
 
 func (d *device) SyncStream(s driver.Stream) error {

@@ -6,7 +6,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/sys"
 )
 
@@ -54,12 +53,8 @@ type waiter struct {
 	wake   chan struct{}
 }
 
-// subject is what a stream that takes only records stands for: an event, or
-// without one the whole device.
-type subject struct{ event driver.Event }
-
 type stream struct {
-	subject   atomic.Pointer[subject]
+	whole     atomic.Bool    // it takes only records, which stand for all streams
 	handle    atomic.Uintptr // 0 once destroyed
 	queued    atomic.Uint64  // operations ever queued; the slot's next owner counts on
 	retired   atomic.Uint64  // and finished

@@ -18,8 +18,7 @@ import (
 // of them finish at once. The zero position is always done.
 type event struct {
 	position atomic.Uint64
-	kind     atomic.Int32  // 1 + its driver.EventKind, or 0 if it is not live
-	follows  atomic.Uint32 // the handle of an adopted event whose position counts instead, or 0
+	kind     atomic.Int32 // 1 + its driver.EventKind, or 0 if it is not live
 }
 
 func (e *event) is(kind driver.EventKind) bool { return e.kind.Load() == int32(kind)+1 }
@@ -27,9 +26,6 @@ func (e *event) is(kind driver.EventKind) bool { return e.kind.Load() == int32(k
 func (s *stream) position(count uint64) uint64 { return count<<slotBits | uint64(s.index) }
 
 func (d *Driver) locate(e *event) (s *stream, count uint64) {
-	if followed := e.follows.Load(); followed != 0 {
-		e = d.events.at(uintptr(followed - 1))
-	}
 	position := e.position.Load()
 	return d.streams.at(uintptr(position & slotMask)), position >> slotBits
 }
@@ -46,7 +42,7 @@ func (d *Driver) NewEvent(kind driver.EventKind) (driver.Event, error) {
 	if err := d.enter("NewEvent"); err != nil {
 		return 0, err
 	}
-	if kind < driver.PlainEvent || kind > driver.ProxyEvent {
+	if kind < driver.PlainEvent || kind > driver.TimingEvent {
 		return 0, invalid("NewEvent", "no event kind %d", kind)
 	}
 	d.mu.Lock()
@@ -71,7 +67,6 @@ func (d *Driver) DestroyEvent(handle driver.Event) error {
 		}
 		e.kind.Store(0)
 		e.position.Store(0)
-		e.follows.Store(0)
 		delete(d.stamps, e)
 		d.oldEvents = append(d.oldEvents, uint32(handle-1))
 		d.liveEvents--
@@ -92,10 +87,7 @@ func (d *Driver) Record(handle driver.Stream, eventHandle driver.Event, word, va
 	if s.capturing.Load() {
 		return capturing("Record")
 	}
-	if of := s.subject.Load(); of != nil && of.event != 0 {
-		e.follows.Store(uint32(of.event))
-		return nil
-	} else if of != nil {
+	if s.whole.Load() {
 		if err := d.followAll(s); err != nil {
 			return err
 		}
@@ -110,9 +102,6 @@ func (d *Driver) Record(handle driver.Stream, eventHandle driver.Event, word, va
 	} else if position := s.position(s.queued.Load()); e.position.Load() != position {
 		e.position.Store(position)
 	}
-	if e.follows.Load() != 0 {
-		e.follows.Store(0)
-	}
 	if word == 0 {
 		return nil
 	}
@@ -122,6 +111,11 @@ func (d *Driver) Record(handle driver.Stream, eventHandle driver.Event, word, va
 		d.unlock()
 	}
 	return nil
+}
+
+// RecordSync is Record, since the default stream is like any other.
+func (d *Driver) RecordSync(s driver.Stream, e driver.Event, word, value uint64, _ bool) error {
+	return d.Record(s, e, word, value)
 }
 
 // followAll makes s wait for the work of every other stream.

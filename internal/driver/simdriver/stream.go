@@ -66,10 +66,10 @@ func (d *Driver) NewStream() (driver.Stream, error) {
 	if err := d.enter("NewStream"); err != nil {
 		return 0, err
 	}
-	return d.openStream("NewStream", nil)
+	return d.openStream("NewStream", false)
 }
 
-func (d *Driver) openStream(call string, of *subject) (driver.Stream, error) {
+func (d *Driver) openStream(call string, whole bool) (driver.Stream, error) {
 	d.mu.Lock()
 	defer d.unlock()
 	s := d.reuseStream()
@@ -81,7 +81,7 @@ func (d *Driver) openStream(call string, of *subject) (driver.Stream, error) {
 	}
 	s.uses++
 	s.handle.Store(d.serial<<(2*slotBits) | s.uses&slotMask<<slotBits | uintptr(s.index))
-	if s.subject.Store(of); of == nil {
+	if s.whole.Store(whole); !whole {
 		d.liveStreams++
 	}
 	return driver.Stream(s.handle.Load()), nil
@@ -102,14 +102,14 @@ func (d *Driver) Adopt(raw uintptr) (driver.Stream, error) {
 }
 
 // AdoptEvent accepts this device's own events.
-func (d *Driver) AdoptEvent(raw uintptr) (driver.Stream, error) {
+func (d *Driver) AdoptEvent(raw uintptr) (driver.Event, error) {
 	if err := d.enter("AdoptEvent"); err != nil {
 		return 0, err
 	}
 	if _, err := d.event("AdoptEvent", driver.Event(raw)); err != nil {
 		return 0, errs.New(gpuring.ErrInvalid, "%#x is no event of simulated device %d", raw, d.ordinal)
 	}
-	return d.openStream("AdoptEvent", &subject{event: driver.Event(raw)})
+	return driver.Event(raw), nil
 }
 
 // AdoptContext returns a stream whose records wait for all the others.
@@ -117,28 +117,27 @@ func (d *Driver) AdoptContext() (driver.Stream, error) {
 	if err := d.enter("AdoptContext"); err != nil {
 		return 0, err
 	}
-	return d.openStream("AdoptContext", &subject{})
+	return d.openStream("AdoptContext", true)
 }
 
+// Detach has nothing to do: an event outlives its stream.
+func (d *Driver) Detach(driver.Stream) error { return nil }
+
 // Disown ends an adoption.
-func (d *Driver) Disown(handle driver.Stream, end driver.Event) (err error) {
-	if end != 0 {
-		err = d.Record(handle, end, 0, 0)
-	}
+func (d *Driver) Disown(handle driver.Stream) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if s := d.lookup(handle); s != nil && s.subject.Swap(nil) != nil {
+	if s := d.lookup(handle); s != nil && s.whole.Swap(false) {
 		s.handle.Store(0)
 		d.oldStreams = append(d.oldStreams, s)
 	}
-	return err
 }
 
 // Raw returns the handle itself.
 func (d *Driver) Raw(handle driver.Stream) uintptr { return uintptr(handle) }
 
 // Check finds nothing: a handle means the same on every thread.
-func (d *Driver) Check(driver.Stream) (local bool, err error) { return false, nil }
+func (d *Driver) Check(driver.Stream) error { return nil }
 
 // DestroyStream returns at once; pending work still runs.
 func (d *Driver) DestroyStream(handle driver.Stream) error {
@@ -235,15 +234,8 @@ func (d *Driver) Uncaptured(handle driver.Stream) error {
 // QueryStream reports whether all work on the stream is done.
 func (d *Driver) QueryStream(handle driver.Stream) (bool, error) {
 	s, err := d.inspect("QueryStream", handle)
-	if err != nil {
+	if err != nil || s.whole.Load() {
 		return false, err
-	}
-	if of := s.subject.Load(); of != nil {
-		if of.event == 0 {
-			return false, nil
-		}
-		other, count := d.locate(d.events.at(uintptr(of.event - 1)))
-		return d.reached("QueryStream", other, count)
 	}
 	return d.reached("QueryStream", s, s.queued.Load())
 }

@@ -115,6 +115,9 @@ func New(t testing.TB, kind Kind, c Config) *Rig {
 	require.NoError(t, err)
 	t.Cleanup(func() {
 		require.NoError(t, r.Reactor.Close(Context(t)))
+		if kind.Real() { // freeing waits for the whole context, and so for the next test's gates
+			Eventually(t, "the device was released", func() bool { return !anyStack("gpu.(*Device).release(") })
+		}
 		for _, b := range *r.simWords {
 			require.NoError(t, b.Free())
 		}
@@ -217,15 +220,17 @@ func Eventually(t testing.TB, what string, holds func() bool) {
 // UntilStack waits until the stack trace of some one goroutine has all the parts.
 func UntilStack(t testing.TB, what string, parts ...string) {
 	t.Helper()
+	Eventually(t, what, func() bool { return anyStack(parts...) })
+}
+
+func anyStack(parts ...string) bool {
 	buf := make([]byte, 1<<20)
-	Eventually(t, what, func() bool {
-		for stack := range strings.SplitSeq(string(buf[:runtime.Stack(buf, true)]), "\n\n") {
-			if !slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(stack, part) }) {
-				return true
-			}
+	for stack := range strings.SplitSeq(string(buf[:runtime.Stack(buf, true)]), "\n\n") {
+		if !slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(stack, part) }) {
+			return true
 		}
-		return false
-	})
+	}
+	return false
 }
 
 // Receive waits for a value.

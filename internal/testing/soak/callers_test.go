@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/internal/loop"
 	"github.com/gpuring/gpuring/internal/sys"
 )
 
@@ -54,7 +55,8 @@ func (w *world) block(x *wait) {
 		c.deadline = w.now() + int64(w.upTo(4*w.scale))
 	}
 	s := x.mark.stream
-	steps, err := core.BeginWait(x.mark.Mark, s.locked, c.done, c.deadline)
+	_, seq := loop.Op(x.mark.Op()).Source()
+	steps, err := core.Track(s.Stream).BeginStepped(seq, s.locked, c.done, c.deadline)
 	if steps == nil {
 		w.finish(x, err)
 		return

@@ -6,6 +6,7 @@ import (
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/internal/driver"
+	gpuwait "github.com/gpuring/gpuring/internal/wait"
 )
 
 // This file has the marks that stand for other streams' work: those of a program's
@@ -117,7 +118,7 @@ func (w *world) follow(s *stream) {
 	}
 }
 
-// mark marks the work that is queued on s, in one of four ways. The race calls
+// mark marks the work that is queued on s, in one of five ways. The race calls
 // leave once its waits have ended.
 func (r *racer) mark(s *gpu.Stream) (m gpu.Mark, leave func(), err error) {
 	switch leave = func() {}; r.rand.IntN(10) {
@@ -137,6 +138,9 @@ func (r *racer) mark(s *gpu.Stream) (m gpu.Mark, leave func(), err error) {
 		if err = e.record(); err != nil {
 			return m, leave, err
 		}
+	case 3, 4:
+		m, err = core.BeginSync(s, nil, gpuwait.Manner(r.rand.IntN(3)))
+		return m, leave, err
 	case 2:
 		if m, err = s.Mark(); err == nil {
 			s = r.streams[r.rand.IntN(len(r.streams))]

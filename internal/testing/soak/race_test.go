@@ -45,8 +45,6 @@ type arena struct {
 
 type score struct {
 	races, done, cancelled, ended, byLoop, byCallers atomic.Int64
-
-	slow atomic.Int64 // races that the watchdog may have ended, for want of a wake-up
 }
 
 func newArena(t *testing.T, round int, score *score) *arena {
@@ -65,10 +63,12 @@ func newArena(t *testing.T, round int, score *score) *arena {
 		a.tasks = must(fill.New(a.reactor, fill.Options{}))
 	}
 	a.dev = must(sim.OpenWith(a.reactor, 0, gpu.Options{Plan: must(plan.Parse(racePlans[style])), Seats: seats}))
+	core.Group(a.dev).Awaited = func() {} // with no watchdog to end it, a wait that loses its wake-up hangs
 	a.all = must(a.dev.AllStreams())
 	for range 4 {
 		a.streams = append(a.streams, must(a.dev.NewStream()))
 	}
+	a.streams[3] = must(a.dev.Adopt(a.streams[3].Handle()))
 	return a
 }
 
@@ -87,15 +87,12 @@ func (a *arena) run(races int, seed uint64, midway func()) {
 					midway()
 				}
 				r.stuck.Reset(hang)
-				began := time.Now()
 				if a.prompt {
 					r.step(a.streams[i%len(a.streams)])
 				} else {
 					r.race()
 				}
-				if a.score.races.Add(1); time.Since(began) >= time.Second/2 {
-					a.score.slow.Add(1)
-				}
+				a.score.races.Add(1)
 			}
 		})
 	}
@@ -296,8 +293,8 @@ func (a *arena) judge(w *work, interrupted bool, err error) {
 }
 
 func (s *score) report(t *testing.T) {
-	t.Logf("%d races: %d results done, %d cancelled, %d closed or lost; %d waits served by the loop, %d by callers; %d races took a second",
-		s.races.Load(), s.done.Load(), s.cancelled.Load(), s.ended.Load(), s.byLoop.Load(), s.byCallers.Load(), s.slow.Load())
+	t.Logf("%d races: %d results done, %d cancelled, %d closed or lost; %d waits served by the loop, %d by callers",
+		s.races.Load(), s.done.Load(), s.cancelled.Load(), s.ended.Load(), s.byLoop.Load(), s.byCallers.Load())
 	require.Positive(t, min(s.done.Load(), s.cancelled.Load(), s.byLoop.Load(), s.byCallers.Load()), "the races were one-sided")
 }
 

@@ -160,7 +160,7 @@ func (w *world) openDevice() *device {
 		o.StallAfter = briskStall
 	}
 	d := &device{Device: must(sim.OpenWith(w.reactor, 0, o)), stoppedAt: sys.Never, lostAt: sys.Never, closedAt: sys.Never}
-	core.SeatCallers(d.Device, pick(w, 1, 1, 2, 3, -1), w.oneIn(3))
+	core.Group(d.Device).SeatCallers(pick(w, 1, 1, 2, 3, -1), w.oneIn(3))
 	choice := styles
 	if w.scale >= ms {
 		choice = styles[:sleepers]
@@ -307,6 +307,7 @@ func (w *world) accepted(s *stream, err error) bool {
 		w.violate("%v accepts work after its end", s.Stream)
 	case errors.Is(err, gpuring.ErrLimit):
 		w.seen[limited]++
+	case s.event != nil && errors.Is(err, errCapturing): // a mark asks the event
 	case err != nil && (!errors.Is(err, errRefused) || errors.Is(err, gpuring.ErrDeviceLost)):
 		w.justify(s, err)
 	}

@@ -23,38 +23,38 @@ type bug struct {
 
 var bugs = []bug{
 	{
-		name: "an early completion (Poll queries the oldest mark's event, not its own)",
-		file: "gpu/poll.go",
-		old:  "s.pending(seq).event\n\ts.mu.Unlock()", new: "s.pending(s.done.Load() + 1).event\n\ts.mu.Unlock()",
+		name: "an early completion (a query asks about the oldest mark's event, not its own)",
+		file: "internal/wait/poll.go",
+		old:  "t.pending(seq).event\n\tt.mu.Unlock()", new: "t.pending(t.done.Load() + 1).event\n\tt.mu.Unlock()",
 		verdict: "early completion",
 	},
 	{
 		name: "a lost wake-up (a cursor moves on to its next mark and tells nobody)",
-		file: "gpu/cursor.go",
+		file: "internal/wait/cursor.go",
 		old:  "c.seq, c.begun = seq, false\n\t\tc.lookSoon()", new: "c.seq, c.begun = seq, false",
 		verdict: "no progress",
 	},
 	{
 		name: "a reused slot (a full ring of marks grows one mark too late)",
-		file: "gpu/pending.go",
-		old:  "s.last-done == uint64(len(old))", new: "len(old) == 0 || s.last-done > uint64(len(old))",
+		file: "internal/wait/pending.go",
+		old:  "t.last-done == uint64(len(old))", new: "len(old) == 0 || t.last-done > uint64(len(old))",
 		verdict: "no progress|out of order|early completion|Poll misses",
 	},
 	{
 		name: "a stranded follower (a leader that leaves appoints another, and does not wake it)",
-		file: "gpu/seat.go",
+		file: "internal/wait/seat.go",
 		old:  "signal(c.wake)", new: "",
 		verdict: "no progress",
 	},
 	{
 		name: "a seat that stays lent (the timer of a loan is not set)",
-		file: "gpu/loan.go",
+		file: "internal/wait/loan.go",
 		old:  "l.recallAfter(l.lentAt)", new: "",
 		verdict: "no progress",
 	},
 	{
 		name: "a leader that sleeps on (whoever ends its wait does not ring its alarm)",
-		file: "gpu/wait.go",
+		file: "internal/wait/caller.go",
 		old:  "k.alarm.RingBy(0)", new: "",
 		verdict: "no progress",
 	},

@@ -1,6 +1,7 @@
-package gpu
+package wait
 
 import (
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -14,10 +15,10 @@ import (
 	"github.com/gpuring/gpuring/timerwheel"
 )
 
-// pollSet is the streams of one device that one thread looks at: the loop, or the
+// pollSet is the tracks of one group that one thread looks at: the loop, or the
 // leader of a seat.
 type pollSet struct {
-	dev     *Device
+	group   *Group
 	kind    int
 	seat    *seat // nil for the loop's
 	alarm   *loop.Alarm
@@ -28,24 +29,24 @@ type pollSet struct {
 	count   atomic.Int32 // len(cursors)
 
 	mu      sync.Mutex
-	cursors []*streamCursor
-	wheel   timerwheel.Wheel[*streamCursor]
+	cursors []*cursor
+	wheel   timerwheel.Wheel[*cursor]
 
-	// The thread's.
-	due         []*streamCursor // taken from the wheel
-	looked      int             // those after so many are still owed a look
-	behindSince int64           // when they were taken
-	served      int             // waits that this round has ended
-	borrower    *blockedCaller  // the one of them, if the seat should be lent to it
+	// The thread't.
+	due         []*cursor      // taken from the wheel
+	looked      int            // those after so many are still owed a look
+	behindSince int64          // when they were taken
+	served      int            // waits that this round has ended
+	borrower    *blockedCaller // the one of them, if the seat should be lent to it
 	eagerAt     int64
 	retryAt     int64 // the driver seemed stuck, so no look is due before this
 	rang        bool  // a bell was taken, and its looks are still owed
 }
 
-func (k *pollSet) init(d *Device, alarm *loop.Alarm) (err error) {
-	k.dev, k.alarm = d, alarm
+func (k *pollSet) init(g *Group, alarm *loop.Alarm) (err error) {
+	k.group, k.alarm = g, alarm
 	k.next.Store(sys.Never)
-	if !d.info.Bells {
+	if g.NewBell == nil {
 		return nil
 	}
 	waker := alarm.Waker
@@ -55,7 +56,7 @@ func (k *pollSet) init(d *Device, alarm *loop.Alarm) (err error) {
 		}
 		k.unheard = waker
 	}
-	if k.bell, err = d.driver.NewBell(waker.FD()); err != nil && k.unheard != nil {
+	if k.bell, err = g.NewBell(waker.FD()); err != nil && k.unheard != nil {
 		k.unheard.Close()
 	}
 	return err
@@ -70,8 +71,8 @@ func (k *pollSet) closeBell() {
 	}
 }
 
-// schedule has the cursor looked at then. It needs the cursor's Stream.mu.
-func (k *pollSet) schedule(c *streamCursor, at int64) {
+// schedule has the cursor looked at then. It needs the cursor's Track.mu.
+func (k *pollSet) schedule(c *cursor, at int64) {
 	k.mu.Lock()
 	if c.member == 0 {
 		k.cursors = append(k.cursors, c)
@@ -90,8 +91,8 @@ func (k *pollSet) schedule(c *streamCursor, at int64) {
 	k.alarm.RingBy(at)
 }
 
-// remove needs the cursor's Stream.mu.
-func (k *pollSet) remove(c *streamCursor) {
+// remove needs the cursor's Track.mu.
+func (k *pollSet) remove(c *cursor) {
 	k.mu.Lock()
 	if c.member != 0 {
 		last, _ := pop(&k.cursors)
@@ -107,6 +108,12 @@ func (k *pollSet) remove(c *streamCursor) {
 	k.mu.Unlock()
 }
 
+func (k *pollSet) all() []*cursor {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return slices.Clone(k.cursors)
+}
+
 // eagerEvery is the least time, for each cursor, between two looks at all cursors.
 const eagerEvery = int64(5 * time.Microsecond)
 
@@ -120,27 +127,29 @@ func (k *pollSet) round(now int64, eager bool) {
 	if !rang && !eager && k.dueAt() > now {
 		return
 	}
-	d := k.dev
+	g := k.group
 	slot, ok := 0, false
-	if !d.loop.Virtual() && d.limiter.oldest(querySlots, now) >= waitDoubt {
-		d.watchdog.lookElsewhere() // this thread has more to lose by hanging
+	if !g.Loop.Virtual() && g.Limiter.Oldest(QuerySlots, now) >= WaitDoubt {
+		if !g.alone.Load() { // this thread has more to lose by hanging
+			go g.Alone(g.catchUp)
+		}
 	} else {
-		slot, ok = d.limiter.enter(querySlots, now)
+		slot, ok = g.Limiter.Enter(QuerySlots, now)
 	}
 	if k.rang = rang && !ok; !ok {
-		if k.retryAt = now + limiterRetry; d.Err() != nil { // no cursor has a wait left
+		if k.retryAt = now + limiterRetry; k.count.Load() == 0 {
 			k.looked, k.rang = len(k.due), false
 		}
 		return
 	}
-	defer d.limiter.leave(slot)
+	defer g.Limiter.Leave(slot)
 
 	if rang || eager || k.looked == len(k.due) {
 		k.takeDue(now, rang || eager)
 	}
 	for ; k.looked < len(k.due) && (rang || k.served < roundBatch && k.borrower == nil); k.looked++ {
 		if k.looked%8 == 7 {
-			now = d.loop.Now()
+			now = g.Loop.Now()
 		}
 		k.due[k.looked].look(now, k, rang)
 	}
@@ -181,17 +190,17 @@ func (k *pollSet) takeDue(now int64, all bool) {
 }
 
 func (k *pollSet) conditions(fed bool) predict.Conditions {
-	d := k.dev
+	g := k.group
 	c := predict.Conditions{Streams: max(int(k.count.Load()), 1), Fed: fed, MaySpin: true}
-	if !d.loop.Virtual() {
+	if !g.Loop.Virtual() {
 		c.Lateness, c.Turnover = &loop.Lateness, loop.Turnover
-		c.MaySpin = d.cpus >= 1.5 && float64(occupiedSeats.Load()) <= max(d.cpus/2, 1)
+		c.MaySpin = g.cpus >= 1.5 && float64(Seated()) <= max(g.cpus/2, 1)
 	}
 	return c
 }
 
 // mayPark reports whether the thread has nothing else to look at.
-func (k *pollSet) mayPark() bool { return k.count.Load() == 1 && !k.dev.loop.Virtual() }
+func (k *pollSet) mayPark() bool { return k.count.Load() == 1 && !k.group.Loop.Virtual() }
 
 // sharp is the widest span of expected ends that filler is held back for.
 const sharp = int64(250 * time.Microsecond)

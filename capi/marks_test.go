@@ -16,8 +16,8 @@ import (
 	"github.com/gpuring/gpuring/gpu/sim"
 )
 
-// Callers race with a driver that holds records up and lets them go. Every mark, of
-// either kind, must end once, and never before its work.
+// Callers race with a driver that holds records up and lets them go. Every mark
+// must end once, and never before its work.
 func TestMarksSurviveRecordsThatAreHeldUp(t *testing.T) {
 	const work = 2 * time.Millisecond
 	s := openStream(t)
@@ -33,8 +33,8 @@ func TestMarksSurviveRecordsThatAreHeldUp(t *testing.T) {
 	require.NoError(t, err)
 	defer func() { require.NoError(t, q.close()) }()
 
-	var deferredMarks, tokens, drained atomic.Uint64
-	for deferredMarks.Load() < 30 {
+	var tokens, drained atomic.Uint64
+	for range 30 {
 		var marked, ended sync.WaitGroup
 		began := time.Now()
 		require.NoError(t, sim.Work(s.Stream, work))
@@ -43,14 +43,11 @@ func TestMarksSurviveRecordsThatAreHeldUp(t *testing.T) {
 		for i := range 8 {
 			ended.Go(func() {
 				var m mark
-				err := s.sync(0, 0, 0, &m)
+				err := s.sync(0, 0, 0, false, &m)
 				if i < 4 { // the others race with the driver's return
 					marked.Done()
 				}
 				assert.True(t, err == nil || errors.Is(err, gpuring.ErrTimeout), err)
-				if m.sequence>>62 == 1 {
-					deferredMarks.Add(1)
-				}
 				token := tokens.Add(1)
 				if assert.NoError(t, q.watch(m, token)); i%2 == 0 {
 					assert.NoError(t, q.cancel(token))
@@ -64,34 +61,7 @@ func TestMarksSurviveRecordsThatAreHeldUp(t *testing.T) {
 		ended.Wait()
 		require.Eventually(t, func() bool {
 			n, _ := q.drain(make([]completion, 16))
-			return drained.Add(uint64(n)) == tokens.Load() && s.owner.overdue.Load() == 0
+			return drained.Add(uint64(n)) == tokens.Load()
 		}, time.Minute, time.Millisecond)
 	}
-}
-
-func TestDeferredMarksThatEndedWellAreNotKept(t *testing.T) {
-	s := openStream(t)
-	done, err := s.recordNow(hints{})
-	require.NoError(t, err)
-	require.NoError(t, done.Wait(t.Context()))
-	give := func() (*deferred, uint64) {
-		d := s.newDeferred(hints{})
-		return d, s.number(awaited{deferred: d})
-	}
-	_, pending := give()
-	d, failed := give()
-	d.resolve(done, gpuring.ErrCapturing)
-	var succeeded []uint64
-	for range 100 {
-		d, seq := give()
-		d.resolve(done, nil)
-		succeeded = append(succeeded, seq)
-	}
-	require.Len(t, s.deferred.kept, 3)
-	require.ErrorIs(t, s.wait(pending, 0), gpuring.ErrTimeout)
-	require.ErrorIs(t, s.wait(failed, -1), gpuring.ErrCapturing)
-	for _, seq := range succeeded {
-		require.NoError(t, s.wait(seq, -1))
-	}
-	require.ErrorIs(t, s.wait(succeeded[99]+1, -1), gpuring.ErrBadHandle)
 }

@@ -1,4 +1,4 @@
-package gpu
+package wait
 
 import (
 	"context"
@@ -9,7 +9,6 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
-	"github.com/gpuring/gpuring/internal/driver/simdriver"
 	"github.com/gpuring/gpuring/reactor"
 )
 
@@ -28,25 +27,19 @@ func TestASeatLentToACallerWhoLeavesIsRecalled(t *testing.T) {
 func servesTwoByRecall(t *testing.T, borrower int) bool {
 	ctx, cancel := context.WithTimeout(context.Background(), 30*time.Second)
 	defer cancel()
-	r, err := reactor.New(reactor.Options{Backend: "epoll"})
-	require.NoError(t, err)
-	drv := simdriver.New(0, nil)
-	d, err := newDevice(r, drv, Options{Seats: 1})
-	require.NoError(t, err)
-
+	r, g := newGroup(t, false, 1)
 	var release [2]func()
 	var ended [2]chan error
 	for i := range 2 {
-		s, err := d.NewStream()
-		require.NoError(t, err)
+		s := newFake(g, Stream)
 		s.habits.prompt = promptReturns
-		release[i], err = drv.Hold(s.handle)
-		require.NoError(t, err)
+		release[i] = s.work()
+		seq := s.mark(t)
 		ended[i] = make(chan error, 1)
-		go func() { ended[i] <- s.Sync(ctx) }()
+		go func() { ended[i] <- s.Wait(ctx, seq) }()
 		require.Eventually(t, func() bool {
-			seats := d.allSeats()
-			return len(seats) == 1 && seats[0].leader.Load() != nil && int(seats[0].count.Load()+d.onLoop.count.Load()) == i+1 && d.limiter.busy.Load() == 0
+			seats := g.allSeats()
+			return len(seats) == 1 && seats[0].leader.Load() != nil && int(seats[0].count.Load()+g.onLoop.count.Load()) == i+1 && g.Limiter.busy.Load() == 0
 		}, 30*time.Second, time.Millisecond)
 	}
 	for _, i := range []int{borrower, 1 - borrower} {
@@ -54,26 +47,23 @@ func servesTwoByRecall(t *testing.T, borrower int) bool {
 		require.NoError(t, <-ended[i])
 	}
 	require.NoError(t, r.Close(ctx))
-	return d.allSeats()[0].loan.pausedUntil.Load() != 0
+	return g.allSeats()[0].loan.pausedUntil.Load() != 0
 }
 
 // seatOf returns a seat on a virtual clock, with so many prompt callers.
 func seatOf(t *testing.T, callers int) (*reactor.Reactor, *seat) {
-	r, err := reactor.NewVirtual(reactor.Options{})
-	require.NoError(t, err)
-	d, err := newDevice(r, simdriver.New(0, nil), Options{})
-	require.NoError(t, err)
+	r, g := newGroup(t, true, 0)
 	var k *seat
 	for range callers {
-		s := &Stream{dev: d, habits: habits{prompt: promptReturns}}
-		k, err = d.sharedSeats.join(&blockedCaller{stream: s, began: d.loop.Now(), wake: make(chan struct{}, 1)}, 1)
+		var err error
+		track := &Track{group: g, habits: habits{prompt: promptReturns}}
+		k, err = g.sharedSeats.join(&blockedCaller{track: track, began: g.Loop.Now(), wake: make(chan struct{}, 1)}, 1)
 		require.NoError(t, err)
 	}
 	t.Cleanup(func() {
 		for len(k.callers) > 0 {
 			k.leave(k.callers[0])
 		}
-		require.NoError(t, r.Close(context.Background()))
 	})
 	return r, k
 }
@@ -83,7 +73,7 @@ func TestARecallPausesLoans(t *testing.T) {
 	r, k := seatOf(t, 2)
 	mayLendAfter := func(ns int64) bool {
 		require.NoError(t, r.Advance(time.Duration(ns)))
-		k.behindSince = k.dev.loop.Now()
+		k.behindSince = k.group.Loop.Now()
 		return k.mayLend(k.callers[0], k.behindSince)
 	}
 	require.True(t, mayLendAfter(0))
@@ -98,7 +88,7 @@ func TestARecallPausesLoans(t *testing.T) {
 
 func TestASeatThatIsBehindItsLooksIsNotLent(t *testing.T) {
 	_, k := seatOf(t, 2)
-	k.behindSince = k.dev.loop.Now()
+	k.behindSince = k.group.Loop.Now()
 	require.True(t, k.mayLend(k.callers[0], k.behindSince+promptGap))
 	require.False(t, k.mayLend(k.callers[0], k.behindSince+longestLoan))
 }

@@ -1,4 +1,4 @@
-package gpu
+package wait
 
 import (
 	"slices"
@@ -11,11 +11,14 @@ import (
 	"github.com/gpuring/gpuring/internal/sys"
 )
 
-// maxSeats is the most seats in one group, each of which can take a thread.
-const maxSeats = 64
+// MaxSeats is the most seats in one group, each of which can take a thread.
+const MaxSeats = 64
 
 // occupiedSeats counts the seats that have callers, over all devices.
 var occupiedSeats atomic.Int32
+
+// Seated returns that count.
+func Seated() int { return int(occupiedSeats.Load()) }
 
 // seat is a poll set that blocked callers run themselves, because waking a
 // goroutine from the loop's locked thread takes longer than many a kernel.
@@ -39,37 +42,37 @@ type seat struct {
 
 // seatGroup is the seats for one kind of caller. They are made as needed.
 type seatGroup struct {
-	seats atomic.Pointer[[]*seat] // replaced under Device.mu
+	seats atomic.Pointer[[]*seat] // replaced under Group.mu
 }
 
-func (g *seatGroup) all() []*seat {
-	if seats := g.seats.Load(); seats != nil {
+func (sg *seatGroup) all() []*seat {
+	if seats := sg.seats.Load(); seats != nil {
 		return *seats
 	}
 	return nil
 }
 
-// allSeats returns the seats, and once the device has failed, all there will be.
-func (d *Device) allSeats() []*seat {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return slices.Concat(d.sharedSeats.all(), d.ownSeats.all())
+// allSeats returns the seats, and once every track has failed, all there will be.
+func (g *Group) allSeats() []*seat {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return slices.Concat(g.sharedSeats.all(), g.ownSeats.all())
 }
 
-// seatFor puts c in a seat. It needs Stream.mu.
-func (s *Stream) seatFor(c *blockedCaller, now int64) (*seat, error) {
-	d := s.dev
-	if cursor := &s.cursors[bySeat]; cursor.waits > 0 {
+// seatFor puts c in a seat. It needs Track.mu.
+func (t *Track) seatFor(c *blockedCaller, now int64) (*seat, error) {
+	g := t.group
+	if cursor := &t.cursors[bySeat]; cursor.waits > 0 {
 		cursor.set.seat.join(c, false)
 		return cursor.set.seat, nil
 	}
 	// Parking a caller that is locked to its thread would free no thread.
-	if s.habits.ownsThread(now) && !d.seatsGiven || d.loop.Naive() {
-		return d.ownSeats.join(c, maxSeats)
+	if t.habits.ownsThread(now) && !g.seatsGiven || g.Loop.Naive() {
+		return g.ownSeats.join(c, MaxSeats)
 	}
 	// A few streams get a seat each, which is the most prompt. More share one, and
 	// so share its wake-ups. But first, a seat that is lent waits for this caller.
-	shared := d.sharedSeats.all()
+	shared := g.sharedSeats.all()
 	i := slices.IndexFunc(shared, func(k *seat) bool { return k.size.Load() > 0 && k.leader.Load() == nil })
 	if i < 0 {
 		i = slices.IndexFunc(shared, func(k *seat) bool { return k.count.Load() >= 2 })
@@ -78,16 +81,16 @@ func (s *Stream) seatFor(c *blockedCaller, now int64) (*seat, error) {
 		shared[i].join(c, false)
 		return shared[i], nil
 	}
-	return d.sharedSeats.join(c, d.options.Seats)
+	return g.sharedSeats.join(c, g.Seats)
 }
 
 // join puts c in an empty seat, or with so many taken, in the least crowded.
-func (g *seatGroup) join(c *blockedCaller, limit int) (*seat, error) {
+func (sg *seatGroup) join(c *blockedCaller, limit int) (*seat, error) {
 	for {
-		seats := g.all()
+		seats := sg.all()
 		var least *seat
 		for i := range seats {
-			k := seats[(i+c.stream.id)%len(seats)] // a stream tends to keep its seat
+			k := seats[(i+c.track.ID)%len(seats)] // a stream tends to keep its seat
 			if k.size.Load() == 0 && k.join(c, true) {
 				return k, nil
 			}
@@ -99,18 +102,18 @@ func (g *seatGroup) join(c *blockedCaller, limit int) (*seat, error) {
 			least.join(c, false)
 			return least, nil
 		}
-		if err := g.grow(c.stream.dev, len(seats)); err != nil {
+		if err := sg.grow(c.track.group, len(seats)); err != nil {
 			return nil, err
 		}
 	}
 }
 
 // grow adds a seat, unless the group has grown from that size already.
-func (g *seatGroup) grow(d *Device, size int) error {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if err := d.Err(); err != nil || len(g.all()) > size {
-		return err
+func (sg *seatGroup) grow(g *Group, size int) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if len(sg.all()) > size {
+		return nil
 	}
 	waker, err := sys.NewWaker()
 	if err != nil {
@@ -118,12 +121,12 @@ func (g *seatGroup) grow(d *Device, size int) error {
 	}
 	k := new(seat)
 	k.ownAlarm.Waker = waker
-	if err := k.init(d, &k.ownAlarm); err != nil {
+	if err := k.init(g, &k.ownAlarm); err != nil {
 		waker.Close()
 		return err
 	}
 	k.kind, k.seat = bySeat, k
-	g.seats.Store(new(append(slices.Clone(g.all()), k)))
+	sg.seats.Store(new(append(slices.Clone(sg.all()), k)))
 	return nil
 }
 
@@ -173,7 +176,7 @@ func (k *seat) appoint() bool {
 	return false
 }
 
-// close is for a failed device, whose callers all have their results.
+// close is for a failed group, whose callers all have their results.
 func (k *seat) close() {
 	k.occupied.Wait()
 	if k.loan.timer != nil {

@@ -1,4 +1,4 @@
-package gpu
+package wait
 
 import (
 	"cmp"
@@ -32,7 +32,7 @@ const (
 	askLockedEvery = int64(time.Second)
 )
 
-// habits is how the blocked callers of one stream behave. It is under Stream.mu.
+// habits is how the blocked callers of one stream behave. It is under Track.mu.
 type habits struct {
 	leftAt  int64 // 0 once the next has arrived
 	away    int64 // between two waits; it falls at once and rises slowly
@@ -75,7 +75,7 @@ func (h *habits) earnLoan(waited, others int64) bool {
 type loan struct {
 	pausedUntil atomic.Int64
 
-	// The leader's.
+	// The leader't.
 	timer    recallTimer // made for the first loan
 	recallAt int64       // when the timer is set for; 0 if it is not
 	lentAt   int64
@@ -83,7 +83,7 @@ type loan struct {
 	recalledAt, pause int64 // under the seat's mu
 }
 
-// recallTimer is a sys.Timer, or on a virtual clock the loop's.
+// recallTimer is a sys.Timer, or on a virtual clock the loop't.
 type recallTimer interface {
 	Set(at int64) error
 	Stop() bool
@@ -91,10 +91,10 @@ type recallTimer interface {
 }
 
 // mayLend is for the leader, which has just ended the wait of c. A thread that has
-// fallen behind its looks has more callers than fit it. It needs Stream.mu.
+// fallen behind its looks has more callers than fit it. It needs Track.mu.
 func (k *seat) mayLend(c *blockedCaller, now int64) bool {
-	return c.stream.habits.earnLoan(now-c.began, int64(k.size.Load())-1) &&
-		now-k.behindSince < longestLoan/2 && now >= k.loan.pausedUntil.Load() && !k.dev.loop.Naive()
+	return c.track.habits.earnLoan(now-c.began, int64(k.size.Load())-1) &&
+		now-k.behindSince < longestLoan/2 && now >= k.loan.pausedUntil.Load() && !k.group.Loop.Naive()
 }
 
 // lend gives up the lead to whoever calls Wait next, and reports whether it could.
@@ -108,14 +108,14 @@ func (k *seat) lend() bool {
 	}
 	k.mu.Lock() // so a timer that has yet to fire finds the seat lent
 	defer k.mu.Unlock()
-	l.lentAt = k.dev.loop.Now()
+	l.lentAt = k.group.Loop.Now()
 	l.recallAfter(l.lentAt)
 	k.leader.Store(nil)
 	return true
 }
 
 func (k *seat) newRecallTimer() recallTimer {
-	if l := k.dev.loop; l.Virtual() {
+	if l := k.group.Loop; l.Virtual() {
 		return virtualTimer{l.NewTimer(func(error) { k.recall() })}
 	}
 	if timer, err := sys.NewTimer(k.recall); err == nil {
@@ -149,7 +149,7 @@ func (k *seat) recall() {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if k.leader.Load() == nil && k.appoint() {
-		k.loan.recalled(k.dev.loop.Now())
+		k.loan.recalled(k.group.Loop.Now())
 	}
 }
 

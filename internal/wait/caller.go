@@ -1,20 +1,21 @@
-package gpu
+package wait
 
 import (
 	"cmp"
 	"context"
 	"errors"
 	"sync/atomic"
+	"time"
 
+	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/errs"
 	"github.com/gpuring/gpuring/internal/sys"
-	"github.com/gpuring/gpuring/plan"
 )
 
-// blockedCaller is one call of Wait. Stream.beginWait, step and leave never block,
+// blockedCaller is one call of Wait. Track.beginWait, step and leave never block,
 // so the simulation runs them just as await does.
 type blockedCaller struct {
-	stream   *Stream
+	track    *Track
 	seq      uint64
 	done     <-chan struct{} // of its context
 	deadline int64
@@ -23,11 +24,13 @@ type blockedCaller struct {
 	led      bool
 
 	wake  chan struct{} // only a hint to take another step
+	timer *time.Timer   // gives that hint at a deadline which no context keeps
 	ended atomic.Bool   // its mark has its result
 
-	// Under Stream.mu.
+	// Under Track.mu.
 	next, prev *blockedCaller // of the same mark
 	report     report
+	err        error // the result, once it has ended
 
 	place int // in seat.callers, under the seat's mu
 
@@ -36,8 +39,8 @@ type blockedCaller struct {
 	sleepFn func(int64, bool)
 }
 
-func newBlockedCaller(s *Stream) *blockedCaller {
-	c := &blockedCaller{stream: s, wake: make(chan struct{}, 1)}
+func newBlockedCaller(t *Track) *blockedCaller {
+	c := &blockedCaller{track: t, wake: make(chan struct{}, 1)}
 	c.dueAtFn = c.dueAt
 	c.sleepFn = func(ns int64, handoff bool) { c.seat.alarm.Waker.Sleep(ns, handoff) }
 	return c
@@ -53,34 +56,46 @@ const (
 	yield        // to the callers that it has just woken
 )
 
-func (s *Stream) wait(ctx context.Context, seq uint64) error {
-	if ended, err := s.result(seq); ended {
+// Wait blocks until a mark or ctx ends.
+func (t *Track) Wait(ctx context.Context, seq uint64) error {
+	if ended, err := t.Known(seq); ended {
 		return err
 	}
-	if refusal := s.dev.loop.MayBlock(); refusal != nil {
-		if ended, err := s.poll(seq); ended {
+	if refusal := t.group.Loop.MayBlock(); refusal != nil {
+		if ended, err := t.Poll(seq); ended {
 			return err
 		}
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.giveUp(seq)
 		return refusal
 	}
 	deadline := int64(sys.Never)
-	if t, ok := ctx.Deadline(); ok {
-		deadline = sys.At(t)
+	if at, ok := ctx.Deadline(); ok {
+		deadline = sys.At(at)
 	}
-	ended, owed, err := s.await(seq, ctx.Done(), deadline)
-	if s.dev.tell(&owed); !ended {
+	ended, owed, err := t.await(seq, ctx.Done(), deadline, false)
+	if t.group.tell(&owed); !ended {
 		return errs.Interrupted(cmp.Or(ctx.Err(), context.DeadlineExceeded))
 	}
 	return err
 }
 
-// await runs a blocked caller in real time.
-func (s *Stream) await(seq uint64, done <-chan struct{}, deadline int64) (ended bool, owed report, err error) {
-	d := s.dev
-	now := d.loop.Now()
-	c, looks, err := s.beginWait(seq, done, deadline, now)
+// WaitUntil is Wait for a caller that has no context, and is not the loop. It
+// reports whether the mark ended before done closed or the deadline came.
+func (t *Track) WaitUntil(seq uint64, done <-chan struct{}, deadline int64) (ended bool, err error) {
+	ended, owed, err := t.await(seq, done, deadline, deadline != sys.Never)
+	t.group.tell(&owed)
+	return ended, err
+}
+
+// await runs a blocked caller in real time. With timed, done does not close at the deadline.
+func (t *Track) await(seq uint64, done <-chan struct{}, deadline int64, timed bool) (ended bool, owed report, err error) {
+	g := t.group
+	now := g.Loop.Now()
+	c, looks, err := t.beginWait(seq, done, deadline, now)
 	if errors.Is(err, errBlocks) {
-		owed, err = s.block(seq, now)
+		owed, err = t.block(seq, now)
 	}
 	if c == nil {
 		return true, owed, err
@@ -90,14 +105,11 @@ func (s *Stream) await(seq uint64, done <-chan struct{}, deadline int64) (ended 
 		c.firstLook(now)
 	}
 	for {
-		switch now = d.loop.Now(); c.step(now) {
+		switch now = g.Loop.Now(); c.step(now) {
 		case leave:
 			return
 		case park:
-			select {
-			case <-c.wake:
-			case <-done:
-			}
+			c.park(timed, now)
 		case sleep:
 			c.sleep(now)
 		case yield:
@@ -108,33 +120,35 @@ func (s *Stream) await(seq uint64, done <-chan struct{}, deadline int64) (ended 
 
 // beginWait begins a wait, and reports whether its caller owes it firstLook. It
 // returns no caller if the wait has ended already, with err.
-func (s *Stream) beginWait(seq uint64, done <-chan struct{}, deadline, now int64) (c *blockedCaller, looks bool, err error) {
-	d := s.dev
-	hangs := d.seemsStuck(now, waitDoubt)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if ended, err := s.result(seq); ended {
+func (t *Track) beginWait(seq uint64, done <-chan struct{}, deadline, now int64) (c *blockedCaller, looks bool, err error) {
+	g := t.group
+	hangs := g.seemsStuck(now, WaitDoubt)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if ended, err := t.outcome(seq); ended {
 		return nil, false, err
-	} else if s.pending(seq).estimator.band.Park == plan.Block {
+	} else if m := t.pending(seq); m.event != 0 && m.kind == driver.BlockingEvent {
+		t.seek(seq, now).blocked++
+		t.blocked++
 		return nil, false, errBlocks
 	}
-	if c, _ = pop(&s.spareCallers); c == nil {
-		c = newBlockedCaller(s)
+	if c, _ = pop(&t.spareCallers); c == nil {
+		c = newBlockedCaller(t)
 	}
-	c.seq, c.done, c.deadline, c.began, c.led, c.seat = seq, done, deadline, now, false, nil
+	c.seq, c.done, c.deadline, c.began, c.led, c.seat, c.err = seq, done, deadline, now, false, nil, nil
 	c.ended.Store(false)
-	s.habits.arrive(now)
+	t.habits.arrive(now)
 
-	set := &d.onLoop
-	if d.options.Seats > 0 && (!hangs || d.loop.Naive()) {
-		if c.seat, err = s.seatFor(c, now); err == nil {
+	set := &g.onLoop
+	if g.Seats > 0 && (!hangs || g.Loop.Naive()) {
+		if c.seat, err = t.seatFor(c, now); err == nil {
 			set = &c.seat.pollSet
-		} else if d.loop.Naive() {
+		} else if g.Loop.Naive() {
 			return nil, false, err
 		}
 	}
-	s.pending(seq).add(c)
-	if cursor := &s.cursors[set.kind]; cursor.add(seq, set, now) {
+	t.pending(seq).add(c)
+	if cursor := &t.cursors[set.kind]; cursor.add(seq, set, now) {
 		// Looking at once saves waking the set's thread, but no earlier wait may depend on it.
 		if looks = !hangs && cursor.waits == 1; !looks {
 			set.schedule(cursor, 0)
@@ -143,25 +157,25 @@ func (s *Stream) beginWait(seq uint64, done <-chan struct{}, deadline, now int64
 	return c, looks, nil
 }
 
-func (c *blockedCaller) cursor() *streamCursor {
+func (c *blockedCaller) cursor() *cursor {
 	if c.seat == nil {
-		return &c.stream.cursors[byLoop]
+		return &c.track.cursors[byLoop]
 	}
-	return &c.stream.cursors[bySeat]
+	return &c.track.cursors[bySeat]
 }
 
 // firstLook looks, or else leaves that to the thread of the cursor's set.
 func (c *blockedCaller) firstLook(now int64) {
-	s, cursor, looked := c.stream, c.cursor(), false
+	t, cursor, looked := c.track, c.cursor(), false
 	defer func() {
 		if !looked {
-			s.mu.Lock()
-			defer s.mu.Unlock()
+			t.mu.Lock()
+			defer t.mu.Unlock()
 			cursor.lookSoon()
 		}
 	}()
-	if slot, ok := s.dev.limiter.enter(querySlots, now); ok {
-		defer s.dev.limiter.leave(slot)
+	if slot, ok := t.group.Limiter.Enter(QuerySlots, now); ok {
+		defer t.group.Limiter.Leave(slot)
 		cursor.look(now, nil, false)
 		looked = true
 	}
@@ -171,7 +185,7 @@ func (c *blockedCaller) firstLook(now int64) {
 func (c *blockedCaller) step(now int64) action {
 	k := c.seat
 	switch leads := k != nil && k.leader.Load() == c; {
-	case c.ended.Load() || !leads && c.cancelled():
+	case c.ended.Load() || !leads && (now >= c.deadline || c.cancelled()):
 		return leave
 	case !leads:
 		return park
@@ -193,6 +207,20 @@ func (c *blockedCaller) step(now int64) action {
 	}
 	k.putOffRecall(now, c.dueAt())
 	return sleep
+}
+
+func (c *blockedCaller) park(timed bool, now int64) {
+	if timed {
+		if c.timer == nil {
+			c.timer = time.AfterFunc(time.Hour, func() { signal(c.wake) })
+		}
+		c.timer.Reset(time.Duration(c.deadline - now))
+		defer c.timer.Stop()
+	}
+	select {
+	case <-c.wake:
+	case <-c.done:
+	}
 }
 
 func (c *blockedCaller) cancelled() bool {
@@ -218,7 +246,7 @@ func (c *blockedCaller) sleep(now int64) {
 		until = now + cancelEvery
 	}
 	if until > now {
-		k.alarm.Crowded = float64(occupiedSeats.Load()) >= c.stream.dev.cpus
+		k.alarm.Crowded = float64(Seated()) >= c.track.group.cpus
 		k.alarm.Sleep(sys.Now(), until, c.dueAtFn, c.sleepFn)
 	}
 }
@@ -236,24 +264,28 @@ const keptCallers = 1024
 
 // leave ends the call. If the mark has not ended, the wait is given up.
 func (c *blockedCaller) leave() (ended bool, owed report, err error) {
-	s := c.stream
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if ended, err = s.result(c.seq); !ended {
-		s.pending(c.seq).remove(c)
+	t := c.track
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	seq := c.seq
+	if ended, err = c.ended.Load(), c.err; !ended {
+		t.pending(c.seq).remove(c)
 		c.cursor().cancel(c.seq)
 	}
 	if c.seat != nil {
 		c.seat.leave(c)
-		s.habits.leftAt = s.dev.loop.Now()
+		t.habits.leftAt = t.group.Loop.Now()
 	}
 	select {
 	case <-c.wake:
 	default:
 	}
 	owed, c.report, c.done = c.report, report{}, nil
-	if len(s.spareCallers) < keptCallers {
-		s.spareCallers = append(s.spareCallers, c)
+	if len(t.spareCallers) < keptCallers {
+		t.spareCallers = append(t.spareCallers, c)
+	}
+	if !ended {
+		t.giveUp(seq)
 	}
 	return ended, owed, err
 }
