@@ -1,7 +1,9 @@
 """The streams and events that a device has adopted, and when each may be let go."""
 
+import contextlib
 import ctypes
 import threading
+import time
 
 from . import _lib
 from ._errors import ForeignStreamError
@@ -11,9 +13,6 @@ from ._lib import Mark, check, integer
 _KEPT = 256
 _MAX_STREAMS = 4096
 
-# Seconds that a caller waits for adoptions to close. The driver may hold that up for as long as a kernel runs.
-_CLOSE_PATIENCE = 0.01
-
 # What is adopted: a stream's raw handle, or one of these kinds with a number.
 Key = int | tuple[str, int]
 EVENT = "event"  # with its raw handle
@@ -21,6 +20,8 @@ THREAD = "thread"  # the per-thread default stream, with the thread's id
 ALL_STREAMS = ("all", 0)
 
 PER_THREAD_HANDLE = 2
+
+_BARE = (int, ctypes.c_void_p)  # handles that keep nothing alive
 
 
 class Adoption:
@@ -31,41 +32,49 @@ class Adoption:
     own event alone.
     """
 
-    __slots__ = ("deferred", "handle", "held", "idle", "is_event", "pool", "settled", "used")
+    __slots__ = ("handle", "held", "idle", "kept", "pool", "used")
 
-    def __init__(self, pool: "Pool", handle: int, idle: "list[Adoption]", is_event: bool) -> None:
-        self.pool, self.handle, self.idle, self.is_event = pool, handle, idle, is_event
+    def __init__(self, pool: "Pool", handle: int, idle: "list[Adoption]") -> None:
+        self.pool, self.handle, self.idle = pool, handle, idle
         self.used = False  # by an earlier wait
-        self.settled = True  # its last mark was seen done
-        self.deferred: Mark | None = None  # whose record may still be inside the driver
-        self.held: object = None  # what must live until then
+        self.kept = False  # its last wait was given an object, which can be kept alive
+        self.held: object = None  # that object, while a driver call that outlasted the wait uses it
 
-    def give_back(self, done: bool, mark: Mark, source: object) -> None:
-        """Ends a wait for `source`, whose mark may be empty. It takes no lock, since finalizers call it."""
+    def give_back(self, done: bool, source: object) -> None:
+        """Ends a wait for `source`. It takes no lock, since finalizers call it."""
         self.used = True
-        if done and self.deferred is None:
-            self.settled = True
-        elif done:
-            assert self.deferred is not None
-            ended = ctypes.c_int()
-            self.pool.lib.gpuring_poll(self.deferred, ended)
-            if ended:
-                self.settled, self.deferred, self.held = True, None, None
-        elif self.is_event:  # only its close keeps the library from querying it again
-            self.pool.close(self)
-            return
-        elif mark.stream:
-            self.settled = False
-            if mark.is_deferred():
-                self.deferred, self.held = mark, source
-        self.idle.append(self)
+        if not done and self.kept and self.held is not source and self._in_use():
+            self.held = source
+            with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
+                threading.Thread(target=self._hold, args=(source,), name="gpuring-hold", daemon=True).start()
+        if done or self.held is not None or not self.pool.close_spare(self):
+            self.idle.append(self)
+
+    def abandon(self, mark: Mark, source: object) -> None:
+        """give_back for a mark that may never have been awaited, so that the library still wants its stream."""
+        if mark.stream:
+            self.pool.lib.gpuring_wait(mark, 0)
+        self.give_back(False, source)
+
+    def _in_use(self) -> bool:
+        in_use = ctypes.c_int()
+        self.pool.lib.gpuring_stream_keep(self.handle, self.kept, in_use)
+        return bool(in_use)
+
+    def _hold(self, source: object) -> None:
+        while True:
+            time.sleep(0.01)
+            self.held = None  # first, so that a wait which ends meanwhile holds its own
+            if not self._in_use():
+                return
+            self.held = source
 
 
 class Pool:
     """The adoptions of one device."""
 
-    def __init__(self, lib: ctypes.CDLL, device: int, worded: bool) -> None:
-        self.lib, self._device, self._worded = lib, device, worded
+    def __init__(self, lib: ctypes.CDLL, device: int) -> None:
+        self.lib, self._device = lib, device
         self._idle: dict[Key, list[Adoption]] = {}
         self._all: dict[Adoption, Key] = {}  # lent or idle
         self._tidy_at = _KEPT
@@ -101,7 +110,7 @@ class Pool:
         else:
             raw = PER_THREAD_HANDLE if kind == THREAD else integer(number, "the stream's handle", 2**64 - 1)
             check(self.lib.gpuring_adopt(self._device, raw, out))
-        adoption = Adoption(self, out.value, self._idle.setdefault(key, []), kind == EVENT)
+        adoption = Adoption(self, out.value, self._idle.setdefault(key, []))
         self._all[adoption] = key
         return adoption
 
@@ -118,11 +127,14 @@ class Pool:
             while True:
                 adoption = self.borrow(key)
                 try:
+                    if adoption.kept == isinstance(source, _BARE):
+                        adoption.kept = not adoption.kept
+                        self.lib.gpuring_stream_keep(adoption.handle, adoption.kept, None)
                     if expect:
                         _lib.quick("expect")(adoption.handle, expect)  # if it fails, so does the next call
                     code = call(adoption.handle, *arguments, mark)
                 except BaseException:  # from a signal handler
-                    adoption.give_back(False, mark, source)
+                    adoption.abandon(mark, source)
                     raise
                 if code != _lib.FOREIGN_STREAM or not adoption.used:
                     return adoption, code
@@ -132,39 +144,21 @@ class Pool:
                 other.idle.append(other)
 
     def _tidy(self) -> None:
-        """Closes idle adoptions, as far as that leaves their handles alone: the streams may be long gone.
-
-        Closing records an event on the stream if a mark is unfinished, or if the stream has a flag word.
-        """
-        unwanted = []
+        """Closes idle adoptions, which makes no call on their handles: the streams may be long gone."""
         for adoption in list(self._all):
-            try:
-                adoption.idle.remove(adoption)
-            except ValueError:  # it is lent
-                continue
-            if adoption.is_event or (adoption.settled and not self._worded):
-                del self._all[adoption]
-                unwanted.append(adoption)
-            else:
-                adoption.idle.append(adoption)
-        if unwanted:
-            self._close_elsewhere(unwanted)
+            if adoption.held is None:
+                with contextlib.suppress(ValueError):  # it is lent
+                    adoption.idle.remove(adoption)
+                    self._close(adoption)
         self._idle = {key: adoption.idle for adoption, key in self._all.copy().items()}
         self._tidy_at = min(len(self._all) + _KEPT, _MAX_STREAMS - _KEPT)
 
-    def close(self, adoption: Adoption) -> None:
+    def close_spare(self, adoption: Adoption) -> bool:
+        """Closes a lent adoption if its handle has another, or the device many. So a burst of waits leaves none."""
+        if spare := bool(adoption.idle) or len(self._all) > _KEPT:
+            self._close(adoption)
+        return spare
+
+    def _close(self, adoption: Adoption) -> None:
         del self._all[adoption]
         self.lib.gpuring_stream_close(adoption.handle)
-
-    def _close_elsewhere(self, adoptions: list[Adoption]) -> None:
-        def run() -> None:
-            for adoption in adoptions:
-                self.lib.gpuring_stream_close(adoption.handle)
-
-        closer = threading.Thread(target=run, name="gpuring-close", daemon=True)
-        try:
-            closer.start()
-        except RuntimeError:  # the interpreter is shutting down, or has no thread to give
-            run()
-        else:
-            closer.join(_CLOSE_PATIENCE)

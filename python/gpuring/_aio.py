@@ -1,9 +1,10 @@
 """The awaitable wait: each event loop reads one queue's descriptor, and no thread is started."""
 
 import ctypes
+import functools
 import itertools
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from . import _lib
 from ._adoptions import Adoption
@@ -16,8 +17,23 @@ if TYPE_CHECKING:  # importing it takes longer than all the rest
 
 _BATCH = 64
 
-# What a pending wait holds: its adoption, its mark, and the stream or event.
-_Loan = tuple[Adoption, Mark, object]
+# What a pending wait holds: its adoption, and the stream or event.
+_Loan = tuple[Adoption, object]
+
+
+@functools.cache
+def _future_type() -> Any:
+    import asyncio
+
+    class Future(asyncio.Future[None]):
+        on_cancel: Any
+
+        def cancel(self, msg: object = None) -> bool:
+            """Ends the wait now, and not at the loop's next turn: the caller may go on to destroy its stream."""
+            self.on_cancel(self)
+            return super().cancel(msg)
+
+    return Future
 
 
 class _Queue:
@@ -38,20 +54,21 @@ class _Queue:
         loop.add_reader(fd.value, self._drain)
 
     def watch(self, adoption: Adoption, mark: Mark, source: object, timeout: float | None) -> "asyncio.Future[None]":
-        token, future = next(self._tokens), self._loop.create_future()
+        token, future = next(self._tokens), _future_type()(loop=self._loop)
         check(self._lib.gpuring_watch(self._handle, mark, token))
-        self._waits[token], self._lent[token] = (future, mark), (adoption, mark, source)
+        self._waits[token], self._lent[token] = (future, mark), (adoption, source)
         timer = None if timeout is None else self._loop.call_later(timeout, self._expire, token)
 
         def ended(_: object) -> None:
             if timer is not None:
                 timer.cancel()
-            if token in self._waits:
+            if token in self._lent:
                 self._lib.gpuring_cancel(self._handle, token)
-                self._give_back(token, False)  # before the awaiter resumes, and perhaps destroys its event
+                self._give_back(token, False)  # before the awaiter resumes, and perhaps destroys its stream
 
         future.add_done_callback(ended)
-        return future
+        future.on_cancel = ended
+        return future  # type: ignore[no-any-return]
 
     def _expire(self, token: int) -> None:
         """Takes a last look, so that work which is done never times out on a busy loop."""
@@ -76,14 +93,14 @@ class _Queue:
 
     def _give_back(self, token: int, done: bool) -> None:
         if token in self._lent:
-            adoption, mark, source = self._lent.pop(token)
-            adoption.give_back(done, mark, source)
+            adoption, source = self._lent.pop(token)
+            adoption.give_back(done, source)
 
 
 def _close(handle: int, lent: dict[int, _Loan]) -> None:
     _lib.load().gpuring_queue_close(handle)
-    for adoption, mark, source in lent.values():
-        adoption.give_back(False, mark, source)
+    for adoption, source in lent.values():
+        adoption.give_back(False, source)
 
 
 # By the loop's id, which the queue keeps from being reused.
@@ -127,5 +144,5 @@ def synchronize_async(
         check(code)
         return queue.watch(adoption, mark, stream, timeout)
     except BaseException:
-        adoption.give_back(False, mark, stream)
+        adoption.abandon(mark, stream)
         raise

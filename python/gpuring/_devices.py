@@ -22,7 +22,7 @@ class Device:
         handle = ctypes.c_uint64()
         check(self.lib.gpuring_open(options, handle))
         self.handle, self.ordinal = handle.value, ordinal
-        self.adoptions = Pool(self.lib, self.handle, "flag" in _word((options.plan or b"").decode()))
+        self.adoptions = Pool(self.lib, self.handle)
         self._points: dict[str, int] = {}
 
     def info(self) -> _lib.Info:

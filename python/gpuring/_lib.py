@@ -8,7 +8,7 @@ from ctypes import POINTER, Structure, c_char, c_char_p, c_int, c_int32, c_int64
 
 from ._errors import Code, Error, InvalidError, error
 
-ABI_MAJOR, ABI_MINOR = 1, 1
+ABI_MAJOR, ABI_MINOR = 1, 2
 STRICT, QUIET = 1, 2
 FOREVER = -1
 INT64_MAX = 2**63 - 1
@@ -19,10 +19,6 @@ Function = Callable[..., int]
 
 class Mark(Structure):
     _fields_ = (("stream", c_uint64), ("sequence", c_uint64))
-
-    def is_deferred(self) -> bool:
-        """Whether the call that gave it left its record under way. capi/deferred.go numbers such marks."""
-        return bool(self.sequence >> 62 == 1)
 
 
 class Completion(Structure):
@@ -91,6 +87,7 @@ _ARGUMENTS: dict[str, tuple[type, ...]] = {
     "current_device": (c_char_p, POINTER(c_int32)),
     "stream_new": (_HANDLE, _OUT),
     "stream_native": (_HANDLE, POINTER(c_void_p)),
+    "stream_keep": (_HANDLE, c_int, POINTER(c_int)),
     "stream_close": (_HANDLE,),
     "expect": (_HANDLE, c_int64),
     "sync_with": (_HANDLE, _HANDLE, c_int64, c_int64, POINTER(Mark)),

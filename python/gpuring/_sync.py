@@ -53,7 +53,7 @@ def synchronize(
             code = _go_on(owner, mark, code, deadline)
             check(code)
     finally:
-        adoption.give_back(code == 0, mark, stream)
+        adoption.give_back(code == 0, stream)
 
 
 def _go_on(owner: Device, mark: Mark, code: int, deadline: int | None) -> int:

@@ -1,5 +1,6 @@
 """`make test-python` builds the library, the wheel and the stand-in driver that these tests use."""
 
+import asyncio
 import contextlib
 import ctypes
 import os
@@ -22,6 +23,23 @@ HOUR = 3600
 
 os.environ.setdefault("GPURING_LIBRARY", str(ROOT / "build/lib/libgpuring.so"))
 os.environ["GPURING_CUDA_LIBRARY"] = str(STANDIN)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--interruptions", type=int, default=3000, help="how many waits time out or are cancelled")
+
+
+async def awaited(*stream, **options):
+    await gpuring.synchronize_async(*stream, **options)
+
+
+@pytest.fixture(params=["blocking", "timeout", "asyncio"])
+def wait(request):
+    return {
+        "blocking": gpuring.synchronize,
+        "timeout": lambda *stream: gpuring.synchronize(*stream, timeout=HOUR),
+        "asyncio": lambda *stream: asyncio.run(awaited(*stream)),
+    }[request.param]
 
 
 def until(holds):
@@ -111,12 +129,17 @@ class Engine:
         self.launch(stream.cuda_stream, b"gate", word.value, HOUR * 10**9)
         return lambda: ctypes.memset(word, 1, 1)
 
-    def stream(self):
+    def stream(self, blocking=False):
         raw = c_void_p()
-        self.call("cuStreamCreate", byref(raw), 1)
+        self.call("cuStreamCreate", byref(raw), int(not blocking))
         return SimpleNamespace(
             cuda_stream=raw.value, device_index=self.ordinal, work=lambda seconds: self.work(raw.value, seconds)
         )
+
+    def events(self):
+        counts = (ctypes.c_int * 7)()
+        self.cuda.standin_live(counts)
+        return counts[1]
 
     def violations(self):
         text = ctypes.create_string_buffer(4096)
@@ -131,6 +154,7 @@ def fresh():
     gpuring.close()
     cuda = ctypes.CDLL(str(STANDIN))
     assert cuda.cuInit(0) == cuda.cuCtxSetCurrent(None) == 0
+    assert cuda.cuDevicePrimaryCtxReset_v2(0) == cuda.cuDevicePrimaryCtxReset_v2(1) == 0  # ends endless work
 
 
 @pytest.fixture

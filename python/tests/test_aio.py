@@ -12,7 +12,7 @@ from gpuring import sim
 
 # Seconds for which a call with a timeout, or an await, lets another thread make its mark. On a busy host that thread
 # may take longer, which the library cannot tell from a driver that holds it up.
-PATIENCE = 0.01
+PATIENCE = 0.005
 
 
 async def marked(stream, seconds, **options):

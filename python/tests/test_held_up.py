@@ -14,6 +14,11 @@ import gpuring
 HELD_UP = ("cuEventCreate", "cuEventRecord", "cuCtxRecordEvent", "cuStreamDestroy_v2", "cuEventDestroy_v2")
 
 
+class Owner:
+    def __init__(self, raw):
+        self.cuda_stream = raw
+
+
 @pytest.fixture
 def held_up(engine):
     gpuring.stats(0)  # opens the device
@@ -86,18 +91,65 @@ def test_retries_leave_one_record_behind_and_see_the_stream_idle(engine, held_up
         gpuring.synchronize(stream)
 
 
-def test_a_stream_is_kept_alive_while_its_record_is_under_way(engine, held_up):
+def test_a_wait_ends_with_its_stream(engine, held_up, wait):
+    stream = engine.stream()
+    stream.work(0.05)
+    with ThreadPoolExecutor(1) as pool, held_up:
+        pool.submit(wait, stream).result(timeout=10)
+    assert not engine.running(stream.cuda_stream)
+
+
+@pytest.mark.parametrize("ending", ["timeout", "cancel"])
+def test_a_raw_stream_may_be_destroyed_once_its_wait_has_ended(engine, ending):
+    streams = [engine.stream() for _ in range(16)]
+    gpuring.stats(0)
+
+    async def main():
+        with engine.holding_up("cuEventCreate", "cuEventRecord"):
+            for stream in streams:
+                stream.work(HOUR)
+                if ending == "timeout":
+                    times_out(stream.cuda_stream)
+                else:
+                    gpuring.synchronize_async(stream.cuda_stream).cancel()
+                engine.call("cuStreamDestroy_v2", ctypes.c_void_p(stream.cuda_stream))
+        until(lambda: records_held_up(engine) == 0)
+
+    asyncio.run(main())
+    gpuring.close()  # which waits for every call
+    assert engine.violations() == ""
+
+
+def test_streams_whose_waits_were_cancelled_are_let_go(engine, held_up):
     made = engine.stream()
-    finish = engine.gate(made)
-    stream = Wrapper(cuda_stream=made.cuda_stream)
-    kept = weakref.ref(stream)
+    made.work(HOUR)
+    kept = weakref.WeakSet()
+
+    async def main():
+        for _ in range(600):
+            stream = Owner(engine.stream().cuda_stream)
+            engine.call("cuStreamWaitEvent", ctypes.c_void_p(stream.cuda_stream), event, 0)
+            kept.add(stream)
+            gpuring.synchronize_async(stream).cancel()
+
+    event = ctypes.c_void_p(engine.event(made.cuda_stream))
     with held_up:
+        asyncio.run(main())
+        until(lambda: gc.collect() >= 0 and not kept)
+    assert gpuring.stats(0).streams <= 257
+
+
+def test_an_object_is_kept_alive_while_a_call_that_outlasts_its_wait_uses_it(engine):
+    made = engine.stream()
+    made.work(HOUR)
+    stream = Owner(made.cuda_stream)
+    kept = weakref.ref(stream)
+    with engine.holding_up("cuStreamQuery"):  # as beside a launch on its full queue
         times_out(stream)
         del stream
         gc.collect()
         assert kept() is not None
-    finish()
-    until(lambda: gpuring.synchronize(made) or kept() is None)
+    until(lambda: gc.collect() >= 0 and kept() is None)
 
 
 def test_the_event_loop_goes_on(engine, held_up):

@@ -15,19 +15,6 @@ from conftest import HOUR, STANDIN, Engine, Wrapper, child, leave_a_mark, until
 import gpuring
 
 
-async def awaited(*stream, **options):
-    await gpuring.synchronize_async(*stream, **options)
-
-
-@pytest.fixture(params=["blocking", "timeout", "asyncio"])
-def wait(request):
-    return {
-        "blocking": gpuring.synchronize,
-        "timeout": lambda *stream: gpuring.synchronize(*stream, timeout=HOUR),
-        "asyncio": lambda *stream: asyncio.run(awaited(*stream)),
-    }[request.param]
-
-
 def instance(name, **attributes):
     return type(name, (), attributes)()
 
@@ -186,7 +173,7 @@ def test_a_new_event_for_each_step_meets_no_limit(engine, plan):
 
 
 def test_the_whole_device_covers_side_streams(wait):
-    engine = Engine(own_context=True)  # the primary one has other tests' endless work
+    engine = Engine(own_context=True)
     streams = [engine.stream() for _ in range(3)]
     for i, stream in enumerate(streams):
         stream.work(0.01 * (i + 1))

@@ -124,7 +124,7 @@ def test_destroyed_streams_are_never_touched(engine, plan):
             stream.work(HOUR)
             leave_a_mark(stream)
         engine.call("cuStreamDestroy_v2", ctypes.c_void_p(stream.cuda_stream))
-    until(lambda: (gpuring.stats(0).streams < 300) == (plan == "auto"))  # another thread closes them
+    assert gpuring.stats(0).streams < 300
     assert engine.violations() == ""
 
 
