@@ -365,18 +365,25 @@ func TestInterruptedWaitsUseNothingUp(t *testing.T) {
 			}
 		}
 		interrupt(2000)
-		ignored, goroutines, bytes, adoptions := goleak.IgnoreCurrent(), runtime.NumGoroutine(), liveBytes(), c.Device.Stats().Streams
+		ignored, goroutines, bytes, adoptions := goleak.IgnoreCurrent(), runtime.NumGoroutine(), liveHeap(), c.Device.Stats().Streams
 		before, _ := c.Live()
 		interrupt(*interruptions)
 		rig.Eventually(t, "no goroutine was left", func() bool { return goleak.Find(ignored, goleak.IgnoreAnyFunction(listener)) == nil })
 		after, _ := c.Live()
-		stats, grown := c.Device.Stats(), int64(liveBytes()-bytes)
+		stats, grown := c.Device.Stats(), int64(liveHeap()-bytes)
 		t.Logf("%d waits: events %d to %d, streams %d to %d, goroutines %d to %d, %+d bytes",
 			*interruptions, before.Events, after.Events, adoptions, stats.Streams, goroutines, runtime.NumGoroutine(), grown)
 		require.LessOrEqual(t, after.Events, before.Events+100, "a few may be abandoned, and are then pooled")
 		require.Equal(t, []int{adoptions, 0, 0}, []int{stats.Streams, stats.PendingMarks, stats.PendingWaits})
 		require.Less(t, grown, int64(256<<10))
 	})
+}
+
+func liveHeap() uint64 {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return stats.HeapAlloc
 }
 
 // A seat keeps one, for the last context that it was given.
