@@ -220,6 +220,8 @@ func TestAWaitOnAStreamThatIsKeptFedEnds(t *testing.T) {
 func TestAWaitOnTheDefaultStreamCoversBlockingStreamsAndOrdersNone(t *testing.T) {
 	eachSync(t, true, func(t *testing.T, p *program, sync syncer) {
 		a, b := p.stream(blocking), p.stream(blocking)
+		p.hold(a)() // the kernel's first launch, after which the default stream may seem to have work
+		p.untilIdle(a)
 		open := p.hold(a)
 		result := sync(0)
 		p.hold(b)()
@@ -281,10 +283,12 @@ func TestAStreamMayBeDestroyedOnceItsWaitHasTimedOut(t *testing.T) {
 				for i, s := range streams[1:] {
 					require.ErrorIs(t, syncs[[]string{"timed", "later"}[i%2]](briefly(t), s), gpuring.ErrTimeout)
 				}
+				for _, open := range opens {
+					open()
+				}
 				destroyed := inBackground(func() (err error) { // a GPU's driver holds this up too
 					p.thread.Do(func() {
-						for i, s := range streams {
-							opens[i]()
+						for _, s := range streams {
 							err = errors.Join(err, p.engine.DestroyStream(s.Handle()))
 						}
 					})
