@@ -31,7 +31,8 @@ HERE = Path(__file__).resolve().parent
 # Programs in one tuple share a process, which saves loading PyTorch again.
 PYTHON_PROGRAMS = [
     ("cupy", "gradients"),
-    ("training", "encoder", "ahead", "generate", "uploads", "shared-stream", "decode", "polling"),
+    ("training", "encoder", "ahead", "generate", "uploads", "shared-stream", "polling"),
+    ("decode",),
     ("jax",),
 ]
 NATIVE_PROGRAMS = ("thrust", "frees", "readbacks", "large-copies", "host-functions", "queries", "steps", "six-threads")

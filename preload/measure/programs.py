@@ -75,6 +75,7 @@ def shared_stream() -> Turn:
     weights, pool = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16) / 64, ThreadPoolExecutor(4)
 
     def work(_: int) -> float:
+        torch.cuda.set_device(0)
         for _ in range(10):
             x = weights
             for _ in range(8):

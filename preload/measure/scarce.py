@@ -6,11 +6,13 @@ launcher too. Neighbours are processes that spin on the same cores; their column
 they got together during the copy's turns. The quota needs root, and the cgroup v2 CPU controller.
 """
 
+import argparse
 import contextlib
 import os
 import random
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -28,7 +30,10 @@ Setting = contextlib.AbstractContextManager[list[int]]  # gives the neighbours' 
 def quota(pids: list[list[int]]) -> Iterator[list[int]]:
     """Half a core for each copy, in Kubernetes's period of 100 ms."""
     home = CGROUPS / Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
-    (CGROUPS / "cgroup.subtree_control").write_text("+cpu")
+    if not (CGROUPS / "cgroup.controllers").exists():
+        sys.exit(f"the quota needs cgroup v2 at {CGROUPS}: leave it out with --settings")
+    if "cpu" not in (CGROUPS / "cgroup.subtree_control").read_text().split():
+        (CGROUPS / "cgroup.subtree_control").write_text("+cpu")
     groups = [CGROUPS / f"gpuring-scarce-{os.getpid()}-{n}" for n in range(len(pids))]
     try:
         for group, some in zip(groups, pids, strict=True):
@@ -69,14 +74,14 @@ SETTINGS: dict[str, Callable[[list[list[int]]], Setting]] = {
 }
 
 
-def compare(name: str, copies: list[Copy], turn: Callable[[Copy], str], rounds: int) -> None:
+def compare(name: str, copies: list[Copy], turn: Callable[[Copy], str], args: argparse.Namespace) -> None:
     pids, free = [copy.pids() for copy in copies], 0.0
     for copy in copies:
         turn(copy)
-    for where, setting in SETTINGS.items():
+    for where in ["cores to spare", *args.settings]:
         turns: list[list[tuple[float, float, float]]] = [[] for _ in copies]
-        with setting(pids) as neighbours:
-            for _ in range(rounds):
+        with SETTINGS[where](pids) as neighbours:
+            for _ in range(args.rounds):
                 for i in random.sample(range(len(copies)), len(copies)):
                     own, others, start = cpu_seconds(pids[i]), cpu_seconds(neighbours), time.perf_counter()
                     turn(copies[i])
@@ -95,6 +100,7 @@ def main() -> None:
     parser = common_arguments(__doc__)
     parser.add_argument("--programs", nargs="*", choices=["steps", "six-threads"], default=["steps", "six-threads"])
     parser.add_argument("--rounds", type=int, default=5, help="in each setting")
+    parser.add_argument("--settings", nargs="+", choices=list(SETTINGS)[1:], default=list(SETTINGS)[1:])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         ways = ways_of(args, 1, folder)
@@ -102,14 +108,14 @@ def main() -> None:
         print(f"| program | where | {' | '.join(way for way, _ in ways)} |\n|---|---|{'---|' * len(ways)}")
         for model in args.model:
             with servers(model, 1, ways, args) as copies:
-                compare(f"llama-server, {model.stem}", copies, partial(complete, prompt=64, tokens=256), args.rounds)
+                compare(f"llama-server, {model.stem}", copies, partial(complete, prompt=64, tokens=256), args)
         if args.programs:
             command = [native(args, folder), *args.programs]
             copies = [stack.enter_context(started(way, prefix + command)) for way, prefix in ways]
             for copy in copies:
                 copy.line()
             for name in args.programs:
-                compare(name, copies, partial(Copy.turn, name=name), args.rounds)
+                compare(name, copies, partial(Copy.turn, name=name), args)
 
 
 if __name__ == "__main__":

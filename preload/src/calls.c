@@ -26,6 +26,7 @@ static THREAD_LOCAL struct {
   uint64_t serial;
   uint64_t capture; // captures_ended plus 1, as it was when the thread began one
   bool knows_gpu;
+  word context; // whose GPU that is
   struct _pthread_cleanup_buffer *cleanup; // of the call that it is in
   word readable;                           // a page above a caller's frame
 } own;
@@ -120,12 +121,11 @@ static SELDOM void first_call_of_thread(void) {
 // Only calls that need a context ask for this, since a context may be current before it is usable.
 static SELDOM void find_gpu(struct driver *d) {
   KEEP_ERRNO;
-  word context = 0;
   uint8_t uuid[16];
   int device;
   own.knows_gpu = true;
   if (!shared || !d->cuCtxGetCurrent || !d->cuCtxGetDevice || !d->cuDeviceGetUuid_v2) return;
-  if (d->cuCtxGetCurrent(&context) != OK || !context || d->cuCtxGetDevice(&device) != OK || (unsigned)device >= SHARED_GPUS) return;
+  if (d->cuCtxGetCurrent(&own.context) != OK || !own.context || d->cuCtxGetDevice(&device) != OK || (unsigned)device >= SHARED_GPUS) return;
   if (!LOAD(d->gpus[device]) && d->cuDeviceGetUuid_v2(uuid, device) == OK) STORE(d->gpus[device], record_name(NAME_GPU, uuid, sizeof uuid));
   record_gpu(device, LOAD(d->gpus[device]));
 }
@@ -327,6 +327,9 @@ static INLINE bool after(struct call *c, int status) {
   case QUERY_STREAM:
     after_finish(c);
     return kind != QUERY_EVENT && kind != QUERY_STREAM;
+  case SET_CURRENT:
+    own.knows_gpu &= c->a[0] == own.context;
+    return false;
   case SWITCH:
   case FLAGS:
     return own.knows_gpu = false;
@@ -438,6 +441,11 @@ HIDDEN __attribute__((hot, used, no_sanitize("address", "thread"))) word calls_e
   va_end(rest);
   if (h->kind == LAUNCH_CONFIG) return call_hooked(h, LAUNCH_CONFIG, (word[11]){IN_REGISTERS()}, 0, 0, 0, 0);
   if (__builtin_expect(h->kind == LAUNCH, true)) return call_hooked(h, LAUNCH, (word[11]){IN_REGISTERS(), REST_OF_ELEVEN(stacked)}, 0, 0, 0, 0);
+  if (h->kind == GET_STATE) {
+    word status = ((word(*)(word, word, word))(void *)h->real)(a0, a1, a2);
+    if ((int)status == OK && a1) flags_show_primary(&drivers[h->driver], a0, (unsigned *)a1);
+    return status;
+  }
   word a[16] = {IN_REGISTERS()};
   for (size_t i = 0, count = readable_words((word)stacked, LENGTH(a) - REGISTERS); i < count; i++) a[REGISTERS + i] = stacked[i];
   return call_hooked(h, h->kind, a, f0, f1, f2, f3);

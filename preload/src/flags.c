@@ -20,8 +20,8 @@ static word key_of_primary(word device) { return key_of_device(device) + 1; }
 static struct asked *entry(struct driver *d, word key) {
   struct asked *e = d->asked;
   for (; e < d->asked + LENGTH(d->asked) - 1; e++) {
-    word found = 0;
-    if (__atomic_compare_exchange_n(&e->context, &found, key, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE) || found == key) break;
+    word found = LOAD(e->context);
+    if ((!found && __atomic_compare_exchange_n(&e->context, &found, key, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) || found == key) break;
   }
   return e;
 }
@@ -89,11 +89,7 @@ word flags_get(struct driver *d, function *real, word *a, int at) {
   return status;
 }
 
-word flags_get_primary(struct driver *d, function *real, word *a, int at) {
-  word status = call(real, a);
-  if ((int)status == OK) show(entry(d, key_of_device(a[0])), (unsigned *)a[at]);
-  return status;
-}
+void flags_show_primary(struct driver *d, word device, unsigned *flags) { show(entry(d, key_of_device(device)), flags); }
 
 // at is which argument holds the device. A lock would hold one thread back while another's call blocks. So the
 // flags are left to a thread that is setting them, and set again as it asked if it began meanwhile.

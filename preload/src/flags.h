@@ -8,6 +8,9 @@
 // at is which argument holds the flags.
 typedef word flags_call(struct driver *d, function *real, word *a, int at);
 
-HIDDEN flags_call flags_create, flags_set, flags_get, flags_retain, flags_set_primary, flags_get_primary;
+HIDDEN flags_call flags_create, flags_set, flags_get, flags_retain, flags_set_primary;
+
+// Corrects what cuDevicePrimaryCtxGetState has said.
+HIDDEN void flags_show_primary(struct driver *d, word device, unsigned *flags);
 
 #endif

@@ -16,7 +16,8 @@ enum kind {
   COPY_BACK,  // from the device to the host, at argument 0
   COPY_ANY,   // to argument 0, which may be anywhere
   COPY_SHAPE, // between places that a structure gives
-  SWITCH,     // changes the thread's context
+  SET_CURRENT, SWITCH, // change the thread's context
+  GET_STATE,  // is not watched: PyTorch calls it more often than it launches
   FLAGS, INIT, DESTROY, RESET, RELEASE, BEGIN_CAPTURE, END_CAPTURE, GET_ADDRESS,
   COMPILE,       // may run the compiler, for minutes, as may all below
   GET_FUNCTION,  // (&function)
@@ -78,9 +79,9 @@ static const struct row {
     {"cuDevicePrimaryCtxRetain", FLAGS, 1, flags_retain},
     {"cuDevicePrimaryCtxSetFlags", FLAGS, 1, flags_set_primary},
     {"cuDevicePrimaryCtxSetFlags_v2", FLAGS, 1, flags_set_primary},
-    {"cuDevicePrimaryCtxGetState", FLAGS, 1, flags_get_primary},
+    {"cuDevicePrimaryCtxGetState", GET_STATE, NONE, NULL},
     {"cuInit", INIT, NONE, NULL},
-    {"cuCtxSetCurrent*", SWITCH, NONE, NULL},
+    {"cuCtxSetCurrent", SET_CURRENT, NONE, NULL},
     {"cuCtxPushCurrent*", SWITCH, NONE, NULL},
     {"cuCtxPopCurrent*", SWITCH, NONE, NULL},
     {"cuCtxDestroy*", DESTROY, NONE, NULL},
@@ -100,6 +101,8 @@ static const struct row {
     {"cuGraphInstantiateWithParams", INSTANTIATE, NONE, NULL},
     {"cuGraphExecUpdate", UPDATE, NONE, NULL},
     {"cuGraphExecUpdate_v2", UPDATE, NONE, NULL},
+    {"cuKernelGetAttribute", NO_HOOK, NONE, NULL},
+    {"cuFuncGetAttribute", NO_HOOK, NONE, NULL},
     {"cuModule*", COMPILE, NONE, NULL},
     {"cuLibrary*", COMPILE, NONE, NULL},
     {"cuLink*", COMPILE, NONE, NULL},
@@ -109,6 +112,9 @@ static const struct row {
     {"cuCtxGetCurrent", NO_HOOK, NONE, NULL},
     {"cuCtxGetDevice*", NO_HOOK, NONE, NULL},
     {"cuCtxGetId", NO_HOOK, NONE, NULL},
+    {"cuCtxGetLimit", NO_HOOK, NONE, NULL},
+    {"cuOccupancy*", NO_HOOK, NONE, NULL},
+    {"cuDeviceGet", NO_HOOK, NONE, NULL},
     {"cuDeviceGetAttribute", NO_HOOK, NONE, NULL},
     {"cuDriverGetVersion", NO_HOOK, NONE, NULL},
     {"cuGetError*", NO_HOOK, NONE, NULL},

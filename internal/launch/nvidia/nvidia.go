@@ -11,8 +11,11 @@ import (
 	"unsafe"
 )
 
-// sampleEvery is no shorter than the span over which NVML averages on current cards.
-const sampleEvery = 250 * time.Millisecond
+// A GPU is sampled often at first, for short runs. NVML averages over less than that on current cards.
+const (
+	firstSamples = 250 * time.Millisecond
+	laterSamples = time.Second
+)
 
 // Usage is what is known of a GPU.
 type Usage struct {
@@ -20,6 +23,8 @@ type Usage struct {
 	Samples int     // the next two are void if there is none
 	Now     float64 // the share of the time in which it ran kernels, anyone's
 	Mean    float64 // the same, since it was first asked about
+
+	first, last time.Time
 }
 
 // Xid is a fault that the kernel's driver has reported.
@@ -83,8 +88,7 @@ func (m *Monitor) run(all bool) {
 	}
 	for next := time.Now(); ; {
 		if !time.Now().Before(next) {
-			next = time.Now().Add(sampleEvery)
-			m.sample(&n)
+			next = time.Now().Add(m.sample(&n))
 		}
 		if xid, ok := n.await(time.Until(next)); ok {
 			m.OnXid(xid)
@@ -105,15 +109,21 @@ func (n *nvml) device(uuid string) uintptr {
 	return device
 }
 
-func (m *Monitor) sample(n *nvml) {
+// sample returns the time to the next.
+func (m *Monitor) sample(n *nvml) time.Duration {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	young := len(m.usage) == 0
 	for uuid, before := range m.usage {
 		m.mu.Unlock()
 		after := n.sample(uuid, before)
 		m.mu.Lock()
-		m.usage[uuid] = after
+		m.usage[uuid], young = after, young || after != nil && time.Since(after.first) < 8*laterSamples
 	}
+	if young {
+		return firstSamples
+	}
+	return laterSamples
 }
 
 func (n *nvml) sample(uuid string, before *Usage) *Usage {
@@ -122,14 +132,15 @@ func (n *nvml) sample(uuid string, before *Usage) *Usage {
 	if device == 0 || before == nil && n.call("nvmlDeviceGetIndex", device, uintptr(unsafe.Pointer(&index)), 0) != 0 {
 		return nil
 	}
-	u := Usage{Index: int(index)}
+	now := time.Now()
+	u := Usage{Index: int(index), first: now.Add(-firstSamples), last: now.Add(-firstSamples)}
 	if before != nil {
 		u = *before
 	}
 	var percent struct{ gpu, memory uint32 }
 	if n.call("nvmlDeviceGetUtilizationRates", device, uintptr(unsafe.Pointer(&percent)), 0) == 0 {
 		u.Samples, u.Now = u.Samples+1, float64(percent.gpu)/100
-		u.Mean += (u.Now - u.Mean) / float64(u.Samples)
+		u.Mean, u.last = u.Mean+(u.Now-u.Mean)*now.Sub(u.last).Seconds()/now.Sub(u.first).Seconds(), now
 	}
 	return &u
 }
