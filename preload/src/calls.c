@@ -407,15 +407,16 @@ HIDDEN __attribute__((used)) _Unwind_Reason_Code calls_unwound(int version, _Unw
   return _URC_CONTINUE_UNWIND;
 }
 
-// Returns how many of so many words can be read from a caller's frame up. On a small stack of the program's own
-// making, the next page may not be there. The kernel tells, by how it refuses a bad call that reads it.
-static INLINE size_t readable_words(word from, size_t words) {
-  word page = (from + words * sizeof(word) - 1) & -(word)4096;
-  if (page < from || page == own.readable) return words;
-  KEEP_ERRNO;
-  if (syscall(SYS_rt_sigprocmask, -1, page, NULL, 8) < 0 && errno == EFAULT) return (page - from) / sizeof(word);
-  own.readable = page;
-  return words;
+// Copies what may be arguments from a caller's frame. On a small stack of the program's own making, the next
+// page may not be there. The kernel tells, by how it refuses a bad call that reads it.
+static inline __attribute__((no_sanitize("address", "thread"))) void copy_stacked(word *to, const volatile word *from, size_t words) {
+  word page = (word)(from + words - 1) & -(word)4096;
+  if (page >= (word)from && page != own.readable) {
+    KEEP_ERRNO;
+    if (syscall(SYS_rt_sigprocmask, -1, page, NULL, 8) < 0 && errno == EFAULT) words = (page - (word)from) / sizeof(word);
+    else own.readable = page;
+  }
+  for (size_t i = 0; i < words; i++) to[i] = from[i]; // a sanitizer's memcpy would object
 }
 
 #ifdef __x86_64__
@@ -428,8 +429,7 @@ static INLINE size_t readable_words(word from, size_t words) {
 #define ON_STACK(arguments) arguments.__stack
 #endif
 
-HIDDEN __attribute__((hot, used, no_sanitize("address", "thread"))) word calls_enter(IN_REGISTERS(word), double f0, double f1, double f2,
-                                                                                     double f3, double number, ...) {
+HIDDEN __attribute__((hot, used)) word calls_enter(IN_REGISTERS(word), double f0, double f1, double f2, double f3, double number, ...) {
 #ifdef __GCC_HAVE_DWARF2_CFI_ASM
   __asm__(".cfi_personality 0x1b, calls_unwound");
 #endif
@@ -437,7 +437,7 @@ HIDDEN __attribute__((hot, used, no_sanitize("address", "thread"))) word calls_e
   struct hook *h = &hooks[(union { double bits; uint64_t number; }){number}.number];
   va_list rest;
   va_start(rest, number);
-  const volatile word *stacked = ON_STACK(rest); // a sanitizer's memcpy would object to reading past the arguments
+  const word *stacked = ON_STACK(rest);
   va_end(rest);
   if (h->kind == LAUNCH_CONFIG) return call_hooked(h, LAUNCH_CONFIG, (word[11]){IN_REGISTERS()}, 0, 0, 0, 0);
   if (__builtin_expect(h->kind == LAUNCH, true)) return call_hooked(h, LAUNCH, (word[11]){IN_REGISTERS(), REST_OF_ELEVEN(stacked)}, 0, 0, 0, 0);
@@ -447,6 +447,6 @@ HIDDEN __attribute__((hot, used, no_sanitize("address", "thread"))) word calls_e
     return status;
   }
   word a[16] = {IN_REGISTERS()};
-  for (size_t i = 0, count = readable_words((word)stacked, LENGTH(a) - REGISTERS); i < count; i++) a[REGISTERS + i] = stacked[i];
+  copy_stacked(a + REGISTERS, stacked, LENGTH(a) - REGISTERS);
   return call_hooked(h, h->kind, a, f0, f1, f2, f3);
 }
