@@ -246,7 +246,7 @@ def bound(by: str) -> None:
     """Works for a few seconds at a line of input. At "profile" it prints its kernels' and copies' shares."""
     profiled = sys.stdin.readline().strip() == "profile"
     torch.manual_seed(1)
-    width, rows = {"gpu": (4096, 8192), "cpu": (64, 8), "copies": (1024, 65536)}[by]
+    width, rows, lasts = {"gpu": (4096, 65536, 8), "cpu": (64, 8, 3), "copies": (1024, 65536, 4)}[by]
     with torch.device("cuda"):
         model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(4))).half()
     batch = torch.zeros(rows, width, dtype=torch.half, device="cpu" if by == "copies" else "cuda")
@@ -258,7 +258,7 @@ def bound(by: str) -> None:
                 model(batch.cuda())[0, 0].item()
         return time.perf_counter() - start
 
-    work(0.01 if profiled else 6)
+    work(0.01 if profiled else lasts)
     if profiled:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             microseconds = 1e6 * work(0.2)

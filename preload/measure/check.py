@@ -171,6 +171,7 @@ def verdicts() -> str:
             command = [*core, *case("bound-cpu")] if want == "cores" else case(f"bound-{want}")
             served = stack.enter_context(started("gpuring", [gpuring, "run", "-json", "-", "--", *command]))
             copies[want] = served, stack.enter_context(started("plain", command))
+        wrong = False
         for want, (served, plain) in copies.items():
             for _ in range(2 if want == "cores" else 0):
                 stack.enter_context(started("neighbour", [*core, "sh", "-c", "while :; do :; done"]))
@@ -178,7 +179,8 @@ def verdicts() -> str:
             found.append(
                 f"{summary['verdict']} (busy {summary['gpu_busy']}; kernels {kernels:.2f}, copies {copying:.2f})"
             )
-            expect(summary["verdict"] == want and agrees[want](kernels, copying), f"for {want}: {found}")
+            wrong |= summary["verdict"] != want or not agrees[want](kernels, copying)
+    expect(not wrong, f"for {', '.join(agrees)}: {found}")
     return "; ".join(found)
 
 

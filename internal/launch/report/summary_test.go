@@ -74,6 +74,7 @@ func TestVerdicts(t *testing.T) {
 	}{
 		"waiting for a busy GPU":      {run(9000, 8000, 1000, busy(0.95)), boundByGPU},
 		"waiting, with no NVML":       {run(9000, 8000, 1000), boundByGPU},
+		"the same, after loading":     {run(7500, 7000, 1000, busy(0.78)), boundByGPU},
 		"queued, but the GPU is fed":  {run(9000, 8000, 1000, busy(0.95), queued), boundByGPU},
 		"working, with the GPU idle":  {run(500, 0, 500, busy(0.2), working), boundByCPU},
 		"staging":                     {run(1000, 0, 1000, busy(0.2), working, func(s *watch.State) { s.CopyingNs = 7000 * ms }), boundByCopies},

@@ -17,7 +17,7 @@ const (
 )
 
 var advice = map[string]string{
-	boundByGPU:    "bound by the GPU. Only faster kernels, or a faster GPU, will speed it up: find the longest with a profiler",
+	boundByGPU:    "bound by the GPU. Faster kernels will help most: find the longest with a profiler",
 	boundByCPU:    "bound by the program's own CPU work, which leaves the GPU idle. Give it more work for each launch, with larger batches or CUDA graphs",
 	boundByCopies: "bound by copies to or from pageable memory. Use pinned memory, as with PyTorch's pin_memory=True",
 	boundByCores:  "bound by too few cores. Raise its CPU quota, or give it cores of its own",
@@ -36,7 +36,7 @@ func verdictOf(s watch.State) string {
 	// NVML counts a neighbour's kernels too. Without it, one process's waiting stands for the GPU's work.
 	busy, idle := waiting >= 0.85 && waiting <= 1 && len(s.Processes) == 1, waiting < 0.15
 	if s.Busy != nil {
-		busy, idle = *s.Busy >= 0.85, *s.Busy < 0.6
+		busy, idle = *s.Busy >= 0.75, *s.Busy < 0.6
 	}
 	switch starved := share(uint64(max(s.Throttled, s.Queued))); {
 	case starved >= 0.25 && (s.Busy == nil || !busy):
