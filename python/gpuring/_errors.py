@@ -121,7 +121,7 @@ class CapturingError(Error):
 
 
 class ForeignStreamError(Error):
-    """The stream is per-thread, or of another device or context."""
+    """The stream is of another device or vendor library, or its context is destroyed."""
 
     code = Code.FOREIGN_STREAM
 

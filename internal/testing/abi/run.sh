@@ -10,7 +10,7 @@ mkdir -p "$dir"
 
 for tool in gcc micromamba apt-get dpkg-deb; do
 	if ! command -v "$tool" >/dev/null; then
-		echo "abi: $tool is needed and is not on PATH (see docs/drivers.md)" >&2
+		echo "abi: $tool is needed and is not on PATH" >&2
 		exit 1
 	fi
 done
