@@ -7,7 +7,7 @@ KERNELS ?= 6.12 6.1 5.10
 TOOLS := $(CURDIR)/build/tools
 
 # The packages that need no cgo.
-PURE = $(shell CGO_ENABLED=0 $(GO) list -e ./... | grep -v -e /api$$ -e /capi -e /internal/testing/abi)
+PURE = $(shell CGO_ENABLED=0 $(GO) list -e ./... | grep -v -e /api$$ -e /capi -e /internal/testing/abi -e /internal/testing/manual)
 
 .PHONY: run test test-epoll test-arm64 test-kernels test-next-go test-outside lint abi api clean
 

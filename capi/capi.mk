@@ -54,6 +54,6 @@ test-python: lib-shared wheel
 	cd python && GPURING_LIBRARY="$(abspath $(LIB_OUT))/$(CAPI_FILE)" $(PYTOOLS)pytest -q
 
 lint-python:
-	cd python && $(PYTOOLS)ruff check --config pyproject.toml . ../examples/pytorch
-	cd python && $(PYTOOLS)ruff format --config pyproject.toml --check . ../examples/pytorch
+	cd python && $(PYTOOLS)ruff check --config pyproject.toml . ../examples/pytorch ../internal/testing/manual
+	cd python && $(PYTOOLS)ruff format --config pyproject.toml --check . ../examples/pytorch ../internal/testing/manual
 	cd python && $(PYTOOLS)mypy
