@@ -31,6 +31,13 @@ func LookedAt(m Mark) bool {
 	return cursors.Index(0).FieldByName("begun").Bool() || cursors.Index(1).FieldByName("begun").Bool()
 }
 
+// HasSideStream reports whether the driver has made s a stream for its bells.
+func HasSideStream(s *Stream) bool {
+	s.sideMu.Lock()
+	defer s.sideMu.Unlock()
+	return s.side != 0
+}
+
 // QuerySlots is how many queries can be inside a device's driver.
 var QuerySlots = bits.OnesCount64(wait.QuerySlots)
 

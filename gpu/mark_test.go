@@ -364,12 +364,16 @@ func TestAutoUsesNoSignalThatCouldSlowAStream(t *testing.T) {
 	}
 }
 
+// Reports cannot count side streams: a wait that ends while its bell is being refused was armed too.
 func TestAutoSideStreamsNeverOutnumberTheQueues(t *testing.T) {
-	armed := make(chan bool, 16)
-	eachScene(t, gpu.Options{OnReport: func(_ string, r plan.Report) { armed <- r.Armed }}, func(t *testing.T, c *scene) {
+	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
+		queues := c.Device.Info().Queues
 		var streams []*gpu.Stream
-		for range min(c.Device.Info().Queues, 8) - 1 {
+		for range min(queues, 8) - 1 {
 			streams = append(streams, c.Stream())
+		}
+		sides := func() int {
+			return len(slices.DeleteFunc(slices.Clone(streams), func(s *gpu.Stream) bool { return !gpu.HasSideStream(s) }))
 		}
 		open := c.Gate(streams...)
 		var results []<-chan error
@@ -380,19 +384,13 @@ func TestAutoSideStreamsNeverOutnumberTheQueues(t *testing.T) {
 				results = append(results, c.await(context.Background(), m))
 			}
 		}
-		rig.Eventually(t, "the waits were long", func() bool { return c.Device.Stats().OldestWait > 100*time.Millisecond })
+		rig.Eventually(t, "the waits were long, and one had a bell", func() bool {
+			return c.Device.Stats().OldestWait > 100*time.Millisecond && sides() > 0
+		})
 		open()
 		for _, result := range results {
 			require.NoError(t, rig.Receive(t, result))
 		}
-		require.NoError(t, c.Reactor.Close(rig.Context(t)))
-		require.NotEmpty(t, armed) // a mark that ended before its first look has no report, and no bell
-		bells := 0
-		for len(armed) > 0 {
-			if <-armed {
-				bells++
-			}
-		}
-		require.LessOrEqual(t, len(streams)+bells, c.Device.Info().Queues)
+		require.LessOrEqual(t, len(streams)+sides(), queues)
 	})
 }

@@ -60,7 +60,7 @@ type Report struct {
 	Backstops int  // queries that no word or bell called for, under Flag and Bell
 	Parks     int  // spells of watching the word
 	Blocks    int  // calls of the vendor's blocking wait
-	Armed     bool // a word or a bell was in use
+	Armed     bool // a word or a bell was in use, or the bell was still being queued
 
 	Sampled bool          // the wait gave the estimator a sample
 	Exact   bool          // the sample was measured, not guessed from a late wake
