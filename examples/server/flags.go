@@ -17,8 +17,6 @@ const (
 	modeReactor = "reactor"
 	modeSync    = "sync"
 
-	// A device admits 16 driver calls at once. With more streams, those of the
-	// sync mode would queue for their turn, and the comparison would be unfair.
 	maxStreams = 16
 
 	// A step's length depends on its rows, and each band has an estimate of its own.

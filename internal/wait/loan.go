@@ -75,7 +75,7 @@ func (h *habits) earnLoan(waited, others int64) bool {
 type loan struct {
 	pausedUntil atomic.Int64
 
-	// The leader't.
+	// The leader's.
 	timer    recallTimer // made for the first loan
 	recallAt int64       // when the timer is set for; 0 if it is not
 	lentAt   int64
@@ -83,7 +83,7 @@ type loan struct {
 	recalledAt, pause int64 // under the seat's mu
 }
 
-// recallTimer is a sys.Timer, or on a virtual clock the loop't.
+// recallTimer is a sys.Timer, or on a virtual clock the loop's.
 type recallTimer interface {
 	Set(at int64) error
 	Stop() bool

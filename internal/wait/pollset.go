@@ -32,7 +32,7 @@ type pollSet struct {
 	cursors []*cursor
 	wheel   timerwheel.Wheel[*cursor]
 
-	// The thread't.
+	// The thread's.
 	due         []*cursor      // taken from the wheel
 	looked      int            // those after so many are still owed a look
 	behindSince int64          // when they were taken

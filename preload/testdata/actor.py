@@ -26,7 +26,8 @@ def start(device=0):
 
 def launch(name, *values, stream=None):
     words = [c_uint64(int(value)) for value in (*values, 0, 0, 0, 0)]
-    kernel, parameters = new(cu.cuModuleGetFunction, module, name), (c_void_p * len(words))(*map(ctypes.addressof, words))
+    kernel = new(cu.cuModuleGetFunction, module, name)
+    parameters = (c_void_p * len(words))(*map(ctypes.addressof, words))
     assert cu.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, stream, parameters, None) == 0
 
 
