@@ -73,8 +73,11 @@ func account(s watch.State, run Run) []string {
 		ran += fmt.Sprintf(", in %d processes", len(s.Processes))
 	}
 	lines := []string{ran, waits(s, span), fmt.Sprintf("used %s of CPU, %s of it in waits; %s", seconds(s.CPU), seconds(s.CpuNs), saving(s, span, run))}
-	if max(s.Throttled, s.Queued).Seconds() >= little*span.Seconds() {
-		lines = append(lines, fmt.Sprintf("was throttled by a CPU quota for %s, and queued for a core for %s", seconds(s.Throttled), seconds(s.Queued)))
+	if s.Throttled.Seconds() >= little*span.Seconds() {
+		lines = append(lines, "was throttled by a CPU quota for "+seconds(s.Throttled))
+	}
+	if s.Queued.Seconds() >= little*span.Seconds() {
+		lines = append(lines, "queued for a core for "+seconds(s.Queued))
 	}
 	if !run.Polls && toSeconds(s.PolledNs) >= little*span.Seconds() {
 		lines = append(lines, fmt.Sprintf("spun for %s in its own loops of queries: try -polls, which sleeps there too", seconds(s.PolledNs)))
