@@ -22,7 +22,8 @@ func WriteTrace(w io.Writer, m *shared.Memory, open []shared.Span) (dropped uint
 		if calls[s.Call] == "" {
 			calls[s.Call] = m.Call(s.Call)
 		}
-		name, category, args := calls[s.Call], "wait", ""
+		name, category := calls[s.Call], "wait"
+		var args string
 		switch {
 		case s.Stamp == 0:
 			args = fmt.Sprintf(`"on":"%#x","returned":false`, s.On)
