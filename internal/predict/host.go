@@ -19,6 +19,7 @@ const (
 	medianGain = 16       // a reading moves a median by at most one part in so many
 	mostMedian = 200 * us // a host that is later than this is not cured by spinning
 	fadeGain   = 128
+	spreadGain = 8 // a spread rises by one part in so many, and falls by one in fadeGain
 	costEvery  = 7 // one sleep in so many has its CPU time measured; few waits have just so many
 
 	// A sleep that ends later than so many times the median has queued for a core.
@@ -55,6 +56,7 @@ func Nap(sleep int64) int64 {
 // timers, and any goroutine may use it.
 type Lateness struct {
 	overshoot, cpu [deep + 1]atomic.Int64 // medians by kind, and 0 until there is a reading
+	spread         atomic.Int64           // past the median, within which 16 in 17 naps end
 	queued         atomic.Int64           // in the last queueMemory of sleep
 	last           atomic.Int32           // the kind of the last sleep
 }
@@ -71,6 +73,11 @@ func (l *Lateness) Observe(sleep, late int64) {
 	usual, queued := l.late(kind), l.queued.Load()
 	queued -= queued * min(sleep+late, queueMemory) / queueMemory
 	l.queued.Store(queued + min(max(late-queuedFrom*usual, 0), mostQueued))
+	if spread := l.spreadOf(nap); kind == nap && late > usual+spread {
+		l.spread.Store(spread + spread/spreadGain)
+	} else if kind == nap {
+		l.spread.Store(max(spread-spread/fadeGain, us))
+	}
 	l.overshoot[kind].Store(towards(usual, late))
 	if late > max(queuedFrom*usual, mostMedian) { // a core that others keep busy does not go cold
 		l.overshoot[deep].Store(towards(l.late(deep), l.late(nap)))
@@ -107,8 +114,17 @@ func (l *Lateness) late(kind int) int64 {
 // margin returns how much sooner than the look a sleep should be asked to end. The
 // higher the price, the rarer the overshoot that is allowed for.
 func (l *Lateness) margin(kind int, price int64) int64 {
-	usual := l.late(kind)
-	return min(usual+usual*min(price/2, 3*plainPrice)/plainPrice, mostMedian)
+	return min(l.late(kind)+l.spreadOf(kind)*min(price, 6*plainPrice)/plainPrice, mostMedian)
+}
+
+// spreadOf returns how much later than usual a sleep may end: by half, unless naps
+// are known to do better. Deep sleeps are too few to tell.
+func (l *Lateness) spreadOf(kind int) int64 {
+	half := l.late(kind) / 2
+	if l == nil || kind == deep {
+		return half
+	}
+	return min(cmp.Or(l.spread.Load(), half), half)
 }
 
 var unmeasured Lateness

@@ -306,3 +306,26 @@ func BenchmarkRule(b *testing.B) {
 		})
 	}
 }
+
+func TestNapsThatAreEvenlyLateCostNoMoreSpinning(t *testing.T) {
+	prompt, late := newVirtualHost(t, "auto"), newVirtualHost(t, "auto")
+	late.slowTimers = 25 * us
+	var outcomes []outcome
+	for _, h := range []*host{prompt, late} {
+		h.run(steady(200, 500*us))
+		outcomes = append(outcomes, h.run(steady(500, 500*us)))
+	}
+	require.Less(t, outcomes[1].cores, 1.1*outcomes[0].cores)
+	require.InDelta(t, outcomes[0].speed, outcomes[1].speed, 0.002)
+}
+
+func TestOneOfManySteadyStreamsIsLookedAtAboutThreeTimesAStep(t *testing.T) {
+	h := newVirtualHost(t, "auto")
+	h.conditions.Streams = 64
+	h.run(steady(300, 2*ms))
+	queries := 0
+	for _, r := range h.run(steady(500, 2*ms)).reports {
+		queries += r.Queries
+	}
+	require.Less(t, queries, 500*7/2)
+}

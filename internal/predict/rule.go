@@ -34,7 +34,7 @@ const (
 	longestAhead = 2600 * us // a trusted forecast allows this, well before its first end
 	backstop     = 80 * ms   // a fault must be noticed within 100 ms
 
-	// After a deep sleep, the program's next work is slower by half of that sleep's
+	// After a deep sleep, the program's next work is slower by two fifths of that sleep's
 	// cost, and by one part in coldShare until the caches are warm again.
 	coldShare = 8
 	warmAfter = 1 * ms
@@ -129,7 +129,7 @@ func (w *Wait) deepSleep(o *outlook, host *Lateness, most, price int64) int64 {
 			left = min(left, max(o.ahead, sleep))
 		}
 		saved := left/shallow*host.cost(nap) - left*cost/sleep
-		if slower := host.ifCold(cost/2 + w.hostWork/coldShare); saved <= slower*price/priceUnit {
+		if slower := host.ifCold(cost*2/5 + w.hostWork/coldShare); saved <= slower*price/priceUnit {
 			return 0
 		}
 	}

@@ -6,7 +6,7 @@ package predict
 const (
 	// The price is divided by these where a late look costs less.
 	fedDiscount    = 32 // the GPU has more to do
-	sharedDiscount = 4  // the grid makes looks late anyway
+	sharedDiscount = 8  // the grid makes looks late anyway
 
 	fewStreams  = 2  // up to so many streams on one thread are worth spinning for
 	someStreams = 16 // up to so many look on someGrid, and more on manyGrid

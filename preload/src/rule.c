@@ -49,6 +49,7 @@
 #define MEDIAN_GAIN 16
 #define MOST_MEDIAN (200 * US)
 #define FADE_GAIN 128
+#define SPREAD_GAIN 8
 #define COST_EVERY 7
 #define QUEUED_FROM 4
 #define MOST_QUEUED (4 * MS)
@@ -213,9 +214,13 @@ static int64_t spent_on(const struct rule_waiter *h, int kind) { return cost_of(
 static int64_t least_nap(const struct rule_waiter *h) { return 2 * cost_of(h, NAP); }
 static int64_t queueing(const struct rule_waiter *h, int64_t of) { return h->queued * min(of, QUEUE_MEMORY) / QUEUE_MEMORY; }
 
+static int64_t spread_of(const struct rule_waiter *h, int kind) {
+    int64_t half = late_of(h, kind) / 2;
+    return kind == NAP && h->spread ? min(h->spread, half) : half;
+}
+
 static int64_t margin_of(const struct rule_waiter *h, int kind, int64_t price) {
-    int64_t usual = late_of(h, kind);
-    return min(usual + usual * min(price / 2, 3 * PLAIN_PRICE) / PLAIN_PRICE, MOST_MEDIAN);
+    return min(late_of(h, kind) + spread_of(h, kind) * min(price, 6 * PLAIN_PRICE) / PLAIN_PRICE, MOST_MEDIAN);
 }
 
 static int64_t if_cold(const struct rule_waiter *h, int64_t loss) {
@@ -240,7 +245,8 @@ void rule_slept(struct rule_waiter *h, int64_t asked, int64_t took, int64_t cpu)
     h->sleeps++;
     if (took < asked) return; // a signal cut it short
     int kind = kind_of(asked);
-    int64_t usual = late_of(h, kind);
+    int64_t usual = late_of(h, kind), spread = spread_of(h, NAP);
+    if (kind == NAP) h->spread = took - asked > usual + spread ? spread + spread / SPREAD_GAIN : max(spread - spread / FADE_GAIN, US);
     h->queued += clamp(took - asked - QUEUED_FROM * usual, 0, MOST_QUEUED) - queueing(h, took);
     h->overshoot[kind] = towards(usual, took - asked);
     if (took - asked > max(QUEUED_FROM * usual, MOST_MEDIAN)) h->overshoot[DEEP] = towards(late_of(h, DEEP), late_of(h, NAP));
@@ -307,7 +313,7 @@ static int64_t deep_sleep(struct rule_wait *w, const struct outlook *o, const st
         int64_t left = min(max(w->scale, o->now - w->origins[0]), MOST_SCALE);
         if (o->ahead >= 0) left = min(left, max(o->ahead, sleep));
         int64_t saved = left / SHALLOW * cost_of(host, NAP) - left * cost / sleep;
-        if (saved <= if_cold(host, cost / 2 + w->host_work / COLD_SHARE) * price / PRICE_UNIT) return 0;
+        if (saved <= if_cold(host, cost * 2 / 5 + w->host_work / COLD_SHARE) * price / PRICE_UNIT) return 0;
     }
     w->cold = true;
     return sleep;

@@ -58,7 +58,7 @@ struct rule_waiter {
     int64_t late_ns, cpu_ppm;
     int64_t owed, thrift, haste, returned;
     int64_t waits, misses, reached, thrifty, spent, allowed;
-    int64_t overshoot[2], cpu[2], queued, sleeps;
+    int64_t overshoot[2], cpu[2], spread, queued, sleeps;
 };
 
 struct rule_span {
