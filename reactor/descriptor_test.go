@@ -298,3 +298,25 @@ func TestCloseDescriptorAroundTheReactorsClose(t *testing.T) {
 	requireEnded(t, late.Writable().Op(), gpuring.ErrClosed)
 	require.NoError(t, reactor.WaitAll(unused.ctx(), late.Close(), late.Close()))
 }
+
+func TestANewOwnerEndsTheWritesOfTheLast(t *testing.T) {
+	overThreads(t, reactor.Options{}, func(t *testing.T, s *subject) {
+		number, peer := connection(t)
+		first := s.Own(number)
+		unsent := []*reactor.IO{first.Write(tooMuch), first.Write([]byte("first"))}
+		for range 4 { // turns of the loop, after which the first write waits for room
+			requireIO(t, s.Readable(peer), 0, nil)
+		}
+		release := s.jam()
+		theirs := nextClientAt(t, number)
+		second := s.Own(number)
+		sent := second.Write([]byte("second"))
+		release()
+		for _, o := range unsent {
+			s.wantCode(gpuring.ErrClosed, o.Op().Wait(s.ctx()))
+		}
+		requireIO(t, sent, 6, nil)
+		require.NoError(t, second.Close().Wait(s.ctx()))
+		require.Equal(t, "second", string(readToEnd(t, s.Reactor, theirs)))
+	})
+}

@@ -29,7 +29,7 @@ type Owner struct {
 }
 
 // Own returns the owner of fd. An earlier one, of a file that was closed in some
-// other way, loses the number.
+// other way, loses the number and its unfinished operations.
 func (l *Loop) Own(fd int) *Owner {
 	w := &Owner{loop: l, fd: fd}
 	if l.noDescriptors() != nil {
@@ -42,6 +42,7 @@ func (l *Loop) Own(fd int) *Owner {
 	if w.closed = d.closed; w.closed == nil {
 		if d.owner != nil {
 			d.owner.closed = &Latch{loop: l, ended: true, result: errDescriptorClosed}
+			w.hub.cancelAll(d)
 		}
 		d.owner = w
 		w.hub.descriptors[fd] = d
@@ -152,7 +153,7 @@ func (h *hub) leaveHole(o *IO, cause error) {
 	gap.file, _ = identify(o.fd)
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.err() != nil { // they all end with that
+	if h.err() != nil || o.cause.Load() == &errDescriptorClosed { // they all end with that
 		return
 	}
 	h.holes[o.fd], o.hole = gap, gap
@@ -209,16 +210,19 @@ func (h *hub) beginClose(fd int) *Latch {
 	if h.descriptors[fd] = d; d.owner != nil {
 		d.owner.closed = d.closed
 	}
+	if h.cancelAll(d); d.count == 0 {
+		go h.close(fd, d.closed)
+	}
+	return d.closed
+}
+
+func (h *hub) cancelAll(d descriptor) {
 	for o := d.newest; o != nil; o = o.older {
 		if o.cause.CompareAndSwap(nil, &errDescriptorClosed) && h.err() == nil {
 			h.queue(errand{o, true})
 		}
 	}
-	if d.count == 0 {
-		go h.close(fd, d.closed)
-	}
 	h.loop.RingBy(0)
-	return d.closed
 }
 
 // close runs on a goroutine, since the last close of a socket may linger.
