@@ -309,7 +309,7 @@ int gpuring_record(gpuring_stream stream, gpuring_point point, int64_t rows, gpu
  * pageable copy can hold up a record for as long as a kernel runs; this then returns
  * within 10 ms. The mark may then cover later work too, and the record's failure is
  * its result. The per-thread stream is marked on the calling thread all the same.
- * Since 1.1. */
+ * Keep an adopted stream alive until a wait for the mark has returned. Since 1.1. */
 int gpuring_record_async(gpuring_stream stream, gpuring_point point, int64_t rows, gpuring_mark *mark);
 
 /* Blocks until the mark ends, and returns its result. A mark may be awaited many

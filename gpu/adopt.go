@@ -27,6 +27,7 @@ var errTakesNoWork = errs.New(gpuring.ErrInvalid, "a stream from AdoptEvent or A
 // its raw handle. The handle is used only during a call on the stream or a wait for one
 // of its marks, so the owner may destroy its stream at any other time, after a timeout too.
 // Only work that is queued through the Stream needs a mark, or Close, before that.
+// A failure of the device, or a Close, ends waits at once: then keep it until Close has returned.
 //
 // 0 and 1 are the default stream, and 2 is the per-thread one, which needs a caller
 // that has locked its thread. They are those of the thread's current context if that

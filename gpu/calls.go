@@ -23,7 +23,7 @@ func (d *Device) call(fn func(driver.Driver) error) error { return d.callBy(fals
 
 // callBy is call. A question about a stream passes calls that are blocked.
 func (d *Device) callBy(question bool, fn func(driver.Driver) error) error {
-	slot, err := d.enter(question, d.loop.Now())
+	slot, err := d.enter(question, d.dead, d.loop.Now())
 	if err != nil {
 		return err
 	}
@@ -31,14 +31,15 @@ func (d *Device) callBy(question bool, fn func(driver.Driver) error) error {
 	return d.checked(fn(d.driver))
 }
 
-// enter takes a slot of the limiter for a call that is not a query.
-func (d *Device) enter(question bool, now int64) (slot int, err error) {
+// enter takes a slot of the limiter for a call that is not a query. It gives up once
+// dead is closed, as the device's or a stream's is.
+func (d *Device) enter(question bool, dead <-chan struct{}, now int64) (slot int, err error) {
 	if err = d.Err(); err != nil {
 		return 0, err
 	}
-	slot, ok, stuck := d.waits.Enter(question, d.dead, now)
+	slot, ok, stuck := d.waits.Enter(question, dead, now)
 	if !ok {
-		return 0, cmp.Or(stuck, d.Err())
+		return 0, cmp.Or(stuck, d.Err(), errStreamClosed)
 	}
 	return slot, nil
 }

@@ -102,7 +102,7 @@ func (s *source) Record(e *wait.Estimator, fed bool) error {
 	return err
 }
 
-// Clear makes an event. One stream does so at a time, lest those that are held up take every slot.
+// Clear makes an event. One stream does so at a time, lest those that are held up take a thread each.
 func (s *source) Clear() {
 	select {
 	case s.dev.clearing <- struct{}{}:
@@ -110,12 +110,12 @@ func (s *source) Clear() {
 	case <-s.track.Failed():
 		return
 	}
-	_ = s.dev.call(func(drv driver.Driver) error { // the record meets any error again
-		e, err := drv.NewEvent(driver.PlainEvent)
+	_ = s.dev.untimed(func() error { // the record meets any error again
+		e, err := s.dev.driver.NewEvent(driver.PlainEvent)
 		if err != nil {
 			return err
 		}
-		return drv.DestroyEvent(e)
+		return s.dev.driver.DestroyEvent(e)
 	})
 }
 

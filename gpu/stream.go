@@ -145,7 +145,7 @@ func (s *Stream) begin() (slot int, now int64, err error) {
 		return 0, 0, err
 	}
 	now = s.dev.loop.Now()
-	if slot, err = s.dev.enter(false, now); err != nil {
+	if slot, err = s.dev.enter(false, s.track.Failed(), now); err != nil {
 		s.submit <- struct{}{}
 	}
 	return slot, now, err
@@ -191,9 +191,17 @@ var errStreamClosed = errs.New(gpuring.ErrClosed, "the stream is closed")
 
 // Close ends the stream's waits with gpuring.ErrClosed, and destroys it unless
 // it was adopted. Work that is queued still runs. Close waits for any driver call
-// that is under way on the stream. It may be called again.
+// that is under way on a stream that can be destroyed. It may be called again.
 func (s *Stream) Close() error {
 	s.track.Fail(errStreamClosed)
+	if (s.kind == wholeDevice || s.raw == legacyHandle) && s.track.Helped() {
+		go func() { _ = s.close() }() // the call may last as long as the work
+		return nil
+	}
+	return s.close()
+}
+
+func (s *Stream) close() error {
 	d, dead := s.dev, s.dev.dead // once that is closed, the device's release sees to the stream
 	if s.kind == adoptedEvent {  // however this returns, the program's event is left alone
 		dead = nil

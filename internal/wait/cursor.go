@@ -216,8 +216,10 @@ func (c *cursor) look(now int64, by *pollSet, rang bool) {
 	switch backlog, asOf := first && seq != t.last, t.opens; {
 	case !looks:
 	case t.pending(seq).event == 0:
-		if t.direct {
+		if t.direct && (t.Kind == Event || by == nil || by.mayBlock(t)) {
 			t.ask(by)
+		} else if t.direct {
+			c.doubtAt = now
 		} else if t.putOff() {
 			t.catchUp(now, by)
 		}

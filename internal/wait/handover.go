@@ -57,6 +57,13 @@ func (t *Track) Keep(kept bool) (inUse bool) {
 	return t.inUse()
 }
 
+// Helped reports whether a helper is at work.
+func (t *Track) Helped() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.askingAt != 0 || t.recordingAt != 0
+}
+
 // Blocked reports whether a call has been in the driver for long.
 func (g *Group) Blocked() bool { return g.Limiter.Oldest(allSlots, g.Loop.Now()) >= WaitDoubt }
 
@@ -64,8 +71,9 @@ func (t *Track) help() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	defer t.changed.Broadcast()
-	// A mark that has its event ends without a query, which may block: so Clear comes first.
-	unhurried := t.Lender != nil && (!t.isOpen(t.last) || !t.begun || t.pending(t.last).abandoned)
+	// A mark that has its event ends without a query, which may block: so Clear comes first,
+	// unless a wait that is given up need not stay for the query.
+	unhurried := t.Lender != nil && !t.kept && (!t.isOpen(t.last) || !t.begun || t.pending(t.last).abandoned)
 	if t.askingAt = sys.Now(); !unhurried {
 		t.ask(nil)
 	}
@@ -97,7 +105,7 @@ func (t *Track) help() {
 func (t *Track) handOver(seq uint64) {
 	t.opens++ // an earlier answer will not do
 	t.callers++
-	for ticket := t.opens; t.isOpen(seq) && t.refusal == nil && t.captured == nil; {
+	for ticket := t.opens; t.isOpen(seq) && t.begun && t.refusal == nil && t.captured == nil; {
 		t.abandon(t.pending(seq), false)
 		since, left := t.recordingAt, max(WaitDoubt>>t.group.overdue.Load(), leastPatience)
 		recording := t.asked >= ticket && since != 0

@@ -27,8 +27,9 @@ type Description struct {
 // opening is a track's state for all that. It is under Track.mu.
 type opening struct {
 	opens     uint64
-	abandoned int // pending marks of Begin whose waits were all given up
-	prompt    int // so many more calls of Begin record at once
+	newest    driver.Event // the last that was recorded, which may be a spare one by now
+	abandoned int          // pending marks of Begin whose waits were all given up
+	prompt    int          // so many more calls of Begin record at once
 
 	// Of the open mark.
 	refusal  error // why it could not be made
@@ -48,8 +49,7 @@ const (
 	// With so many abandoned marks, a new one takes the place of the last if that is one too.
 	mostAbandoned = 8
 
-	// A record with a flag word, and any on HIP, takes a place in the stream's queue.
-	// So once so many were wasted, a wait
+	// A record may take a place in the stream's queue. So once so many were wasted, a wait
 	// gets one only when it has lasted a while, which doubles with every few more.
 	mostWasted = 64
 
@@ -187,7 +187,10 @@ func (t *Track) Record(d *Description, now int64, e driver.Event, kind driver.Ev
 		asOf := t.opens
 		t.mu.Unlock()
 		err = record(seq)
-		if t.mu.Lock(); !t.isOpen(seq) {
+		if t.mu.Lock(); err == nil {
+			t.newest = e
+		}
+		if !t.isOpen(seq) {
 			break
 		}
 		if m := t.pending(seq); err == nil && m.opened <= asOf {
@@ -224,9 +227,10 @@ func (t *Track) wantsEvent() bool {
 }
 
 // putOff reports whether the open mark is still too young for a record that may be wasted.
+// One that follows the stream's own launches is not: it says when their memory is free.
 func (t *Track) putOff() bool {
-	over := t.Peers.wasted.Load() - mostWasted
-	return over >= 0 && t.Kind != PerThread && t.group.Loop.Now()-t.pending(t.last).recordedAt < surelyDoubted<<min(over/4, 20)
+	m, over := t.pending(t.last), t.Peers.wasted.Load()-mostWasted
+	return over >= 0 && t.Kind != PerThread && m.LaunchedAt == 0 && t.group.Loop.Now()-m.recordedAt < surelyDoubted<<min(over/4, 20)
 }
 
 // recorded counts the pending marks that have events.

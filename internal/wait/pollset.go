@@ -199,6 +199,16 @@ func (k *pollSet) conditions(fed bool) predict.Conditions {
 	return c
 }
 
+// mayBlock reports whether the thread may enter a query of t that blocks, since it keeps
+// no deadline for another track.
+func (k *pollSet) mayBlock(t *Track) bool {
+	if k.seat == nil {
+		return k.group.Loop.Virtual()
+	}
+	leader := k.seat.leader.Load()
+	return leader != nil && (leader.track == t || leader.deadline == sys.Never)
+}
+
 // mayPark reports whether the thread has nothing else to look at.
 func (k *pollSet) mayPark() bool { return k.count.Load() == 1 && !k.group.Loop.Virtual() }
 

@@ -1,7 +1,6 @@
 package wait
 
 import (
-	"cmp"
 	"math"
 	"sync"
 	"sync/atomic"
@@ -207,14 +206,14 @@ func (t *Track) EachAwaited(fn func(point string, waits int, since time.Duration
 }
 
 // Drain gives up the events of a failed track, and reports whether its last mark was open.
-// A driver call depends on those that are busy. The newest is the last that was pending.
+// A driver call depends on those that are busy. The newest is the last that was recorded, if a mark is pending.
 func (t *Track) Drain(take func(e driver.Event, kind driver.EventKind, busy, newest bool)) (open bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	var newest driver.Event
 	for seq := t.done.Load(); seq != t.last; seq++ {
 		m := t.pending(seq + 1)
-		newest, open = cmp.Or(m.event, newest), m.event == 0
+		newest, open = t.newest, m.event == 0
 		t.recycle(m)
 	}
 	for kind, events := range t.events {

@@ -1,0 +1,119 @@
+package gpu_test
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpuring/gpuring"
+	"github.com/gpuring/gpuring/gpu"
+	"github.com/gpuring/gpuring/internal/driver/kernels"
+	"github.com/gpuring/gpuring/internal/testing/rig"
+)
+
+// These tests are about what else goes on while a helper is held up, or after many waits were given up.
+
+func TestCloseOfAStreamThatCannotBeDestroyedDoesNotWaitForItsHelper(t *testing.T) {
+	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
+		c.needsCUDA()
+		p, other, before := c.program(), c.Stream(), c.Device.Stats().Streams
+		var streams []*gpu.Stream
+		for range 6 { // more than the calls that may block at once
+			streams = append(streams, got(c.Device.Adopt(0)), got(c.Device.AllStreams()))
+		}
+		open := p.hold(0)
+		end := c.Obstruct(other, rig.Freeing)
+		for _, s := range streams {
+			requireCode(t, gpuring.ErrTimeout, s.Sync(briefly(t)))
+		}
+		for _, s := range streams {
+			require.NoError(t, rig.Receive(t, inBackground(s.Close)))
+		}
+		open()
+		end()
+		rig.Eventually(t, "they were let go", func() bool { return c.Device.Stats().Streams == before })
+	})
+}
+
+func TestAHelperThatIsHeldUpBesideACopyIsNoStuckDriver(t *testing.T) {
+	const stuckAfter = 200 * time.Millisecond
+	eachScene(t, gpu.Options{StuckAfter: stuckAfter}, func(t *testing.T, c *scene) {
+		p, other := c.program(), c.Stream()
+		raw := p.stream(nonBlocking)
+		open, m := p.hold(raw), c.Mark(got(c.Device.Adopt(raw)))
+		defer c.Obstruct(other, rig.PageableCopy)()
+		result := inBackground(func() error { return m.Wait(rig.Context(t)) })
+		rig.UntilStack(t, "the helper was held up", "(*source).Clear(")
+		open()
+		require.NoError(t, rig.Receive(t, result))
+		require.NoError(t, c.Reactor.After(stuckAfter).Wait(rig.Context(t)))
+		require.NoError(t, c.Device.Health().Err)
+	})
+}
+
+func TestAWaitOnTheDefaultStreamIsCancelledThoughItsQueueFills(t *testing.T) {
+	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
+		c.needsCUDA()
+		p, s := c.program(), got(c.Device.Adopt(0))
+		raw := p.stream(blocking)
+		p.hold(raw)()
+		p.untilIdle(raw)
+		open := p.hold(raw)
+		ctx, cancel := context.WithCancel(rig.Context(t))
+		result := inBackground(func() error { return s.Sync(ctx) })
+		rig.UntilStack(t, "the driver's own sync began", "queryLegacy.func", "gn_stream_sync")
+		filled := inBackground(func() (err error) {
+			p.thread.Do(func() {
+				for i := 0; i < 2048 && err == nil; i++ {
+					err = p.engine.Launch(0, uintptr(core.Function(c.Kernel(kernels.Busy))), 0, 0, 0)
+				}
+			})
+			return err
+		})
+		rig.Eventually(t, "the wait had lasted", func() bool { return c.Device.Stats().OldestWait > 200*time.Millisecond })
+		cancel()
+		requireCode(t, gpuring.ErrCancelled, rig.Receive(t, result))
+		open()
+		require.NoError(t, rig.Receive(t, filled))
+	})
+}
+
+func TestWorkThatManyWaitsGaveUpOnIsReleasedWhenItEnds(t *testing.T) {
+	for _, closing := range []string{"the stream first", "the device alone"} {
+		t.Run(closing, func(t *testing.T) {
+			eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
+				if c.Control == nil {
+					t.Skip("only a stand-in counts what is live")
+				}
+				engine, thread := c.Engine()
+				var raw uintptr
+				thread.Do(func() { raw = got(engine.NewStream()) })
+				got(c.Device.Alloc(8))
+				s := got(c.Device.Adopt(raw))
+				giveUp := func(waits int) {
+					for range waits {
+						ctx, cancel := context.WithTimeout(context.Background(), 0)
+						requireCode(t, gpuring.ErrTimeout, s.Sync(ctx))
+						cancel()
+					}
+				}
+				openFirst := c.Gate(s)
+				giveUp(100)
+				open := c.Gate(s)
+				giveUp(10)
+				openFirst()
+				if closing == "the stream first" {
+					require.NoError(t, s.Close())
+				}
+				before, _ := c.Live()
+				require.NoError(t, c.Device.Close(rig.Context(t)))
+				after, _ := c.Live()
+				require.Equal(t, before.Allocations, after.Allocations)
+				open()
+				rig.Eventually(t, "it was released", func() bool { live, _ := c.Live(); return live.Modules == 0 })
+			})
+		})
+	}
+}
