@@ -34,6 +34,7 @@ type wait struct {
 	seen, gap time.Duration // of polling: its last query, and the time since the one before
 	stopped   bool          // at the last look
 	pending   bool          // at this look
+	compiles  bool          // the same
 	incident  *Incident     // once it is a stall
 }
 
@@ -50,6 +51,10 @@ func (w *Watcher) threshold() time.Duration {
 func (w *Watcher) readThreads(passed time.Duration) (overdue []*Incident) {
 	waits, queued := map[waitID]*wait{}, map[uint32]time.Duration{}
 	var found []*Incident
+	compiling := map[uint32]bool{}
+	for id, c := range w.waits {
+		compiling[id.pid] = compiling[id.pid] || c.compiles
+	}
 	for _, index := range slices.Sorted(maps.Keys(w.live)) {
 		p := w.live[index]
 		for _, t := range p.Threads {
@@ -63,7 +68,7 @@ func (w *Watcher) readThreads(passed time.Duration) (overdue []*Incident) {
 				queued[t.Tid] = who.Queued
 			}
 			for _, id := range waitsOf(t) {
-				c := w.age(id, t, who, running, passed)
+				c := w.age(id, t, who, running, compiling[t.Pid], passed)
 				if waits[id] = c; !c.pending {
 					continue
 				}
@@ -126,19 +131,22 @@ func (w *Watcher) keepCutShort(p *shared.Reading) {
 	}
 }
 
-func (w *Watcher) age(id waitID, t shared.Thread, who process.Thread, running bool, passed time.Duration) *wait {
+func (w *Watcher) age(id waitID, t shared.Thread, who process.Thread, running, compiling bool, passed time.Duration) *wait {
 	span := w.spanOf(id, t)
 	c, known := w.waits[id]
+	// A call that has not waited, and is at work, is compiling. Others may be kept out of the driver meanwhile.
+	unwaited := id.since == 0 && t.Yielded != t.Call
+	compiles := known && unwaited && id.call&shared.CallMayCompile != 0 && who.User > c.user
 	switch {
 	case !known:
 		c = &wait{age: min(time.Duration(span.EndNs-span.StartNs), passed)}
-	case id.call&shared.CallMayCompile != 0 && t.Yielded != t.Call && who.User > c.user:
-		c.age = 0 // it has not waited, and is at work: the driver is compiling
+	case compiles || unwaited && compiling:
+		c.age = 0
 	case running && !c.stopped:
 		c.age += passed
 		c.watched += passed
 	}
-	c.user, c.stopped, c.pending = who.User, !running, running
+	c.user, c.stopped, c.pending, c.compiles = who.User, !running, running, compiles
 	if id.since != 0 { // polling counts only up to its last query
 		if seen := time.Duration(t.PollSeenNs); seen != c.seen {
 			c.seen, c.gap = seen, min(seen-cmp.Or(c.seen, seen), w.threshold())

@@ -124,6 +124,23 @@ func TestCompilingIsNoStallUntilTheDriverWaits(t *testing.T) {
 	require.Equal(t, 8, s.looks(99, work))
 }
 
+func TestACallBehindAnotherThreadsCompilingIsNoStall(t *testing.T) {
+	s := newScene(t)
+	behind := &s.header.Threads[1]
+	s.header.ThreadsUsed, behind.Pid, behind.Tid, behind.Call = 2, s.thread.Pid, s.thread.Tid+1, 1<<20
+	s.thread.Call = shared.CallMayCompile
+	require.Zero(t, s.looks(99, func() { s.user += time.Second }))
+	s.thread.Call = 0
+	require.Equal(t, 9, s.looks(99))
+}
+
+func TestAFaultThatComesDuringALookLasts(t *testing.T) {
+	s := newScene(t)
+	s.record.Fault = shared.Fault{Status: 700, Broken: 1, When: uint64(s.now + s.Interval() + 1)}
+	s.looks(9)
+	require.Len(t, s.State().Faulted, 1)
+}
+
 func TestPollingAgesOnlyUpToItsLastQuery(t *testing.T) {
 	s := newScene(t)
 	ask := func() { s.thread.PollSeenNs = uint64(s.now + s.Interval()) }
