@@ -386,3 +386,61 @@ func TestSummaryJSONAndMetricsAgree(t *testing.T) {
 	require.InDelta(t, s.Waited, sum, 1e-9)
 	require.Regexp(t, `waited \S+ m?s: .*in 1 × `+s.Calls[0].Call, a.stderr())
 }
+
+func TestAHarmless999EndsWithPolledWorkAndHidesNoFault(t *testing.T) {
+	t.Parallel()
+	a := startActor(t, nil)
+	const harmless = "cu.standin_fail_next(b'cuMemAlloc_v2', 999); cu.cuMemAlloc_v2(byref(c_void_p()), c_size_t(8))"
+	a.do("start(); " + harmless + "; cu.cuStreamQuery(None)")
+	require.False(t, a.healthy())
+	a.do("work()")
+	a.do("while cu.cuStreamQuery(None): pass")
+	require.True(t, a.healthy())
+	a.do(harmless)
+	a.do("cu.standin_fault(0, 700, 0); sync()")
+	_, body := a.get("/healthz")
+	require.Contains(t, body, "CUDA error 700")
+}
+
+func TestAFatalStatusFromAQuestionAboutCaptureFailsHealth(t *testing.T) {
+	t.Parallel()
+	a := startActor(t, nil)
+	a.do("start(); cu.standin_fail_next(b'cuStreamIsCapturing', 700); cu.cuStreamIsCapturing(None, byref(c_void_p()))")
+	_, body := a.get("/healthz")
+	require.Contains(t, body, "cuStreamIsCapturing returned CUDA error 700")
+}
+
+func TestAResetEndsAnXid(t *testing.T) {
+	t.Parallel()
+	a := startActor(t, nil)
+	a.do("start(); work()")
+	require.NoError(t, os.WriteFile(a.path("next"), []byte("0 31 1\n"), 0o600))
+	require.NoError(t, os.Rename(a.path("next"), a.path("xid")))
+	a.await("it is a fault", func() bool { return !a.healthy() })
+	a.do("cu.cuDevicePrimaryCtxReset_v2(0)")
+	require.True(t, a.healthy())
+}
+
+func TestPollingOfWorkThatEndsIsNoStallAfterACaptureIsDropped(t *testing.T) {
+	t.Parallel()
+	a := startActor(t, nil, "-stall-after", "500ms")
+	a.do("start(); s = new(cu.cuStreamCreate, 1); cu.cuStreamBeginCapture_v2(s, 2); cu.cuStreamDestroy_v2(s); s = new(cu.cuStreamCreate, 1)")
+	a.do("for _ in range(100): launch(b'busy', 1e7, stream=s); cu.cuStreamQuery(s); cu.cuStreamSynchronize(s)")
+	_, metrics := a.get("/metrics")
+	require.Contains(t, metrics, "\ngpuring_run_launches_total 100\n")
+	require.Contains(t, metrics, "\ngpuring_run_stalls_total 0\n")
+}
+
+func TestEveryPollingThreadIsSeenBesideOtherGraphs(t *testing.T) {
+	t.Parallel()
+	a := startActor(t, nil, "-stall-after", "1s")
+	a.do("import threading, time; start(); gate(); events = [new(cu.cuEventCreate, 0) for _ in range(257)]")
+	a.do("slot = lambda e: (lambda x: (x ^ x >> 32) % 256)(e.value * 0x9e3779b97f4a7c15 % 2**64)")
+	a.do("alike = next((e, f) for e in events for f in events if e is not f and slot(e) == slot(f))")
+	a.do("poll = lambda e: (cu.cuCtxSetCurrent(new(cu.cuDevicePrimaryCtxRetain, 0)), cu.cuEventRecord(e, None), [time.sleep(0.01) for _ in iter(lambda: cu.cuEventQuery(e), 0)])")
+	a.do("for e in alike: threading.Thread(target=poll, args=[e]).start()")
+	a.do("start(1); s, g = new(cu.cuStreamCreate, 1), c_void_p(); cu.cuStreamBeginCapture_v2(s, 2); launch(b'busy', stream=s); cu.cuStreamEndCapture(s, byref(g))")
+	a.do("ready = new(cu.cuGraphInstantiateWithFlags, g, c_uint64(0))")
+	a.send("while True: cu.cuGraphLaunch(ready, s); time.sleep(0.05)")
+	a.await("both are told", func() bool { return strings.Count(a.stderr(), "stall: cuEventQuery") == 2 })
+}

@@ -130,6 +130,12 @@ static SELDOM void find_gpu(struct driver *d) {
   record_gpu(device, LOAD(d->gpus[device]));
 }
 
+static SELDOM void note_unwatched_fault(struct hook *h, int status) {
+  if (!thread) first_call_of_thread();
+  first_call(h);
+  faults_note(LOAD(h->call) & CALL_NAME, status);
+}
+
 typedef word launch(word, word, word, word, word, word, word, word, word, word, word);
 
 // One call of a hook.
@@ -215,7 +221,8 @@ static INLINE word stream_of(const struct call *c) { return c->hook->argument ==
 static INLINE void note_work(const struct call *c) {
   if (!LOAD(queries_pending)) return;
   if (c->kind != RECORD) queries_note_work(stream_of(c));
-  if (c->kind == RECORD || c->kind == LAUNCH_GRAPH) queries_note_record(c->kind == RECORD ? waiter.on : ANY);
+  if (c->kind == RECORD) queries_note_record(waiter.on);
+  if (c->kind == LAUNCH_GRAPH && (!c->name || LOAD(kernels_graphs_record))) queries_note_record(ANY);
 }
 
 static INLINE void after_launch(struct call *c) {
@@ -232,7 +239,11 @@ static INLINE void after_finish(const struct call *c) {
   enum { LEGACY = 1 };
   word last = LOAD(last_stream), on = c->kind == SYNC || c->kind == QUERY_EVENT ? ANY : stream_of(c);
   if (on == ANY || on == last || (on | last) == LEGACY) STORE(process->settled, c->launches);
-  if (c->kind == QUERY_EVENT || c->kind == QUERY_STREAM) return;
+  if (c->kind == QUERY_EVENT || c->kind == QUERY_STREAM) { // what it found done may be from before a fault
+    if (LOAD(process->fault.broken) && c->launches > LOAD(process->fault.launches)) faults_clear(LOAD(thread->gpu), now());
+    return;
+  }
+  if (LOAD(thread->poll_on) == waiter.on || (c->kind == SYNC && c->hook->argument == NONE)) STORE(thread->poll_since_ns, 0);
   record_finished(waiter.since);
   faults_clear(LOAD(thread->gpu), waiter.since);
 }
@@ -255,6 +266,14 @@ static void give_hook(const struct call *c) {
   if (hook) *address = hook;
 }
 
+// A context has gone, with its work, its captures and any fault.
+static void after_context_ends(uint32_t gpu) {
+  ADD(captures_ended, 1);
+  STORE(process->settled, LOAD(process->totals.launches));
+  STORE(process->finished, (uint64_t)now());
+  faults_clear(gpu, now());
+}
+
 static SELDOM void after_rare_success(struct call call) {
   const struct call *c = &call;
   KEEP_ERRNO;
@@ -265,11 +284,11 @@ static SELDOM void after_rare_success(struct call call) {
   case RELEASE:
   case RESET:
     if (c->kind == RELEASE && c->driver->cuDevicePrimaryCtxGetState) c->driver->cuDevicePrimaryCtxGetState((int)a[0], &flags, &active);
-    if (!active) faults_clear((uint32_t)a[0] + 1, now());
+    if (!active) after_context_ends((uint32_t)a[0] + 1);
     own.knows_gpu = false;
     break;
   case DESTROY:
-    faults_clear(LOAD(thread->gpu), now());
+    after_context_ends(LOAD(thread->gpu));
     own.knows_gpu = false;
     break;
   case BEGIN_CAPTURE:
@@ -366,7 +385,7 @@ static INLINE word call_hooked(struct hook *h, enum kind kind, word *a, double f
 
   // A call from within a call is a profiler's or a forwarding library's, and part of the outer one.
   // To look functions up is no use of the GPU.
-  bool noted = __builtin_expect(waiter.in == NO_CALL && kind != GET_ADDRESS, true);
+  bool noted = __builtin_expect(waiter.in == NO_CALL && kind != GET_ADDRESS && kind != STATUS, true);
   if (noted) {
     if (!thread) first_call_of_thread();
     if (!LOAD(h->call)) first_call(h);
@@ -390,6 +409,7 @@ static INLINE word call_hooked(struct hook *h, enum kind kind, word *a, double f
   else result = h->real(WORDS(a), f0, f1, f2, f3);
 
   if (kind == GET_ADDRESS && (int)result == OK) give_hook(&c);
+  if (kind == STATUS && (int)result != OK && waiter.in == NO_CALL && faults_is_fatal((int)result)) note_unwatched_fault(h, (int)result);
   if (!noted) return result;
   if (!thread) first_call_of_thread(); // it has forked meanwhile
   bool synchronised = after(&c, (int)result);

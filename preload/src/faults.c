@@ -1,9 +1,11 @@
 #include "faults.h"
 
-// The first fault stands: every call after it fails too.
+enum { UNKNOWN_ERROR = 999 };
+
+// The first fault stands, since every call after it fails too; but not one that may be harmless.
 void faults_note(uint32_t call, int status) {
   struct shared_fault *f = &process->fault;
-  if (__atomic_exchange_n(&f->broken, 1, __ATOMIC_ACQ_REL)) return;
+  if (__atomic_exchange_n(&f->broken, 1, __ATOMIC_ACQ_REL) && (status == UNKNOWN_ERROR || LOAD(f->status) != UNKNOWN_ERROR)) return;
   STORE(f->status, (uint32_t)status);
   STORE(f->launches, LOAD(process->totals.launches));
   STORE(f->call, call);
@@ -22,7 +24,7 @@ void faults_clear(uint32_t gpu, int64_t since) {
 bool faults_is_fatal(int status) {
   switch (status) {
   case 214: case 220: case 226: case 700: case 702: case 710: case 714: case 715:
-  case 716: case 717: case 718: case 719: case 721: case 810: case 911: case 999:
+  case 716: case 717: case 718: case 719: case 721: case 810: case 911: case UNKNOWN_ERROR:
     return true;
   }
   return false;

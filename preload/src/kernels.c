@@ -3,6 +3,7 @@
 enum { MOST_IN_GRAPH = 256, DEEPEST = 8 };
 
 _Alignas(64) uint64_t kernel_slots[KERNEL_BUCKETS][KERNEL_SLOTS];
+bool kernels_graphs_record;
 
 int kernels_note(word handle, int name) {
   uint64_t hash = mix(UINT64_MAX, handle), *slots = kernel_slots[hash % KERNEL_BUCKETS];
@@ -42,7 +43,7 @@ static void add_kernel(const struct driver *d, word node, struct distinct *found
 }
 
 static void add_graph(const struct driver *d, word graph, struct distinct *found, int depth) {
-  enum { KERNEL_NODE = 0, GRAPH_NODE = 4 };
+  enum { KERNEL_NODE = 0, GRAPH_NODE = 4, RECORD_NODE = 7 };
   size_t count = 0;
   word *nodes = d->cuGraphGetNodes(graph, NULL, &count) == OK && count ? calloc(count, sizeof *nodes) : NULL, inner;
   if (!nodes || d->cuGraphGetNodes(graph, nodes, &count) != OK) count = 0;
@@ -50,6 +51,7 @@ static void add_graph(const struct driver *d, word graph, struct distinct *found
     int type;
     if (d->cuGraphNodeGetType(nodes[i], &type) != OK) continue;
     if (type == KERNEL_NODE) add_kernel(d, nodes[i], found);
+    if (type == RECORD_NODE) STORE(kernels_graphs_record, true);
     if (type == GRAPH_NODE && depth < DEEPEST && d->cuGraphChildGraphNodeGetGraph(nodes[i], &inner) == OK) {
       add_graph(d, inner, found, depth + 1);
     }

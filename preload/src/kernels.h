@@ -10,6 +10,9 @@
 enum { KERNEL_BUCKETS = 4096, KERNEL_SLOTS = 8 };
 extern uint64_t kernel_slots[KERNEL_BUCKETS][KERNEL_SLOTS];
 
+// Whether some graph records an event, so that a launch of one may be a new record.
+extern bool kernels_graphs_record;
+
 // What is known of a handle before its name is. An engine may get far more kernels than it launches.
 enum { UNSEEN = -1, UNASKED_FUNCTION = 1, UNASKED_KERNEL = 2 };
 

@@ -9,12 +9,13 @@
 
 bool queries_pending;
 
-// These count changes. Few handles are followed at once, so they get a slot each, by hash. The default
-// streams' queries cover other streams too.
+// These count changes. Few handles are followed at once, so they get a slot each, of two by hash.
+// The default streams' queries cover other streams too.
 static uint64_t every_stream, unknown_stream, unknown_event;
 static struct followed {
   word handle;
   uint64_t changes;
+  int64_t asked_at;
 } slots[256];
 
 enum { LAST_DEFAULT_STREAM = 2 };
@@ -25,7 +26,10 @@ static THREAD_LOCAL struct {
   int64_t at, tight;
 } own;
 
-static struct followed *slot_of(word handle) { return &slots[mix(0, handle) % LENGTH(slots)]; }
+static struct followed *slot_of(word handle) {
+  struct followed *pair = &slots[mix(0, handle) % (LENGTH(slots) / 2) * 2];
+  return pair + (LOAD(pair[0].handle) != handle && (LOAD(pair[1].handle) == handle || LOAD(pair[1].asked_at) < LOAD(pair[0].asked_at)));
+}
 
 // An odd count has been read by nobody, so it need not change, and busy threads do not fight over it.
 static void change(uint64_t *count) {
@@ -50,10 +54,11 @@ void queries_note_work(word stream) {
 
 void queries_note_record(word event) { note_change(event, &unknown_event); }
 
-static uint64_t version_of(word on, bool is_event) {
+static uint64_t version_of(word on, bool is_event, int64_t at) {
   struct followed *slot = slot_of(on);
   if (!LOAD(queries_pending)) STORE(queries_pending, true);
   if (!is_event && on <= LAST_DEFAULT_STREAM) return read_changes(&every_stream);
+  if (at - LOAD(slot->asked_at) > MS) STORE(slot->asked_at, at);
   if (LOAD(slot->handle) != on) {
     STORE(slot->handle, on);
     change(&slot->changes);
@@ -85,7 +90,7 @@ void queries_after(uint32_t call, word on, bool is_event, int status) {
   waiter.queried = true;
   if (follows && !same && at - (int64_t)LOAD(thread->poll_seen_ns) < GIVEN_UP) return;
 
-  uint64_t version = version_of(on, is_event);
+  uint64_t version = version_of(on, is_event, at);
   STORE(thread->poll_seen_ns, at);
   if (same && version == own.version) return;
   own.version = version;

@@ -174,6 +174,7 @@ void record_thread(void) {
   if (thread == &unshared_thread) record_seen(SEEN_FULL);
   STORE(thread->tid, tid);
   STORE(thread->gpu, 0);
+  STORE(thread->yielded, 0); // serials begin again
   pthread_setspecific(thread_key, thread);
 }
 

@@ -7,6 +7,7 @@
 enum kind {
   PLAIN,   // only watched for a stall or a fault, as all the others are
   NO_HOOK, // called too often for that, or may rightly take any time
+  STATUS,  // only watched for a fault
   LAUNCH, LAUNCH_CONFIG, LAUNCH_GRAPH,
   QUEUE,   // queues other work
   FILL,    // the same, but may wait for that work unless its name has Async
@@ -89,6 +90,7 @@ static const struct row {
     {"cuDevicePrimaryCtxRelease*", RELEASE, NONE, NULL},
     {"cuStreamBeginCapture*", BEGIN_CAPTURE, 0, NULL},
     {"cuStreamEndCapture*", END_CAPTURE, 0, NULL},
+    {"cuStreamDestroy*", END_CAPTURE, 0, NULL}, // which is another way out of one
     {"cuGetProcAddress", GET_ADDRESS, NONE, NULL},
     {"cuGetProcAddress_v2", GET_ADDRESS, NONE, NULL},
 
@@ -119,8 +121,8 @@ static const struct row {
     {"cuDriverGetVersion", NO_HOOK, NONE, NULL},
     {"cuGetError*", NO_HOOK, NONE, NULL},
     {"cuGetExportTable", NO_HOOK, NONE, NULL},
-    {"cuStreamIsCapturing", NO_HOOK, NONE, NULL},
-    {"cuStreamGetCaptureInfo*", NO_HOOK, NONE, NULL},
+    {"cuStreamIsCapturing", STATUS, NONE, NULL},
+    {"cuStreamGetCaptureInfo*", STATUS, NONE, NULL},
     {"cuThreadExchangeStreamCaptureMode", NO_HOOK, NONE, NULL},
     {"cuCheckpoint*", NO_HOOK, NONE, NULL},
     {"cuEGLStream*", NO_HOOK, NONE, NULL},
