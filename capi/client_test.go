@@ -51,6 +51,12 @@ func matches(pattern, text string) (found []string) {
 	return found
 }
 
+func casesIn(t *testing.T, path string) []string {
+	names := matches(`static void case_(\w+)`, read(t, path))
+	require.NotEmpty(t, names, path)
+	return names
+}
+
 func TestHeaderHasTheCodesOfGo(t *testing.T) {
 	var want []string
 	for code := gpuring.Code(1); code.Name() != "unknown"; code++ {
@@ -118,7 +124,7 @@ func TestInstalledLibrary(t *testing.T) {
 
 		host := filepath.Join(dir, linkage+"-host")
 		run(t, build, nil, slices.Concat([]string{cc, "-std=gnu11", "testdata/host.c", "-o", host}, strict, libs, []string{"-pthread", "-ldl"})...)
-		for _, name := range matches(`static void case_(\w+)`, read(t, "testdata/host.c")) {
+		for _, name := range casesIn(t, "testdata/host.c") {
 			t.Run(linkage+"/host/"+name, func(t *testing.T) {
 				require.Empty(t, run(t, time.Minute, nil, host, name))
 			})
@@ -126,7 +132,7 @@ func TestInstalledLibrary(t *testing.T) {
 
 		for driver, library := range libraries {
 			env := []string{"GPURING_CUDA_LIBRARY=" + library, "GPURING_HIP_LIBRARY=" + dir + "/none"}
-			for _, name := range matches(`static void case_(\w+)`, read(t, "testdata/client.c")) {
+			for _, name := range casesIn(t, "testdata/client.c") {
 				if name == "signals" && driver == "cuda" {
 					continue // the engine's own threads would take them
 				}

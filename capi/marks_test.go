@@ -3,7 +3,6 @@
 package main
 
 import (
-	"errors"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu/sim"
+	"github.com/gpuring/gpuring/internal/sys"
 )
 
 // Callers race with a driver that holds records up and lets them go. Every mark
@@ -35,11 +35,15 @@ func TestMarksSurviveRecordsThatAreHeldUp(t *testing.T) {
 
 	var tokens, drained atomic.Uint64
 	for range 30 {
-		var marked, ended sync.WaitGroup
-		began := time.Now()
+		var marked, watched, ended sync.WaitGroup
+		var due atomic.Int64
+		due.Store(sys.Never)
+		open, err := sim.Hold(s.Stream)
+		require.NoError(t, err)
 		require.NoError(t, sim.Work(s.Stream, work))
 		driver.Lock()
 		marked.Add(4)
+		watched.Add(8)
 		for i := range 8 {
 			ended.Go(func() {
 				var m mark
@@ -47,17 +51,21 @@ func TestMarksSurviveRecordsThatAreHeldUp(t *testing.T) {
 				if i < 4 { // the others race with the driver's return
 					marked.Done()
 				}
-				assert.True(t, err == nil || errors.Is(err, gpuring.ErrTimeout), err)
+				assert.ErrorIs(t, err, gpuring.ErrTimeout)
 				token := tokens.Add(1)
 				if assert.NoError(t, q.watch(m, token)); i%2 == 0 {
 					assert.NoError(t, q.cancel(token))
 				}
+				watched.Done()
 				assert.NoError(t, s.wait(m.sequence, -1))
-				assert.GreaterOrEqual(t, time.Since(began), work)
+				assert.GreaterOrEqual(t, sys.Now(), due.Load())
 			})
 		}
 		marked.Wait()
 		driver.Unlock()
+		watched.Wait()
+		due.Store(sys.Add(sys.Now(), work))
+		open()
 		ended.Wait()
 		require.Eventually(t, func() bool {
 			n, _ := q.drain(make([]completion, 16))

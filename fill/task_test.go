@@ -5,6 +5,7 @@ import (
 	"errors"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -373,6 +374,7 @@ func TestStartsAndCancelsRaceWithClose(t *testing.T) {
 	for range 20 {
 		g := newRig(t, "", fill.Options{})
 		var wg sync.WaitGroup
+		var closing atomic.Bool
 		ran := uint64(0)
 		for range 3 {
 			wg.Go(func() {
@@ -388,11 +390,19 @@ func TestStartsAndCancelsRaceWithClose(t *testing.T) {
 					if i%2 == 0 {
 						h.Cancel()
 					}
-					assert.Contains(t, []gpuring.Code{0, gpuring.ErrCancelled, gpuring.ErrClosed}, gpuring.CodeOf(h.Op().Wait(g.ctx)))
+					switch err := h.Op().Wait(g.ctx); gpuring.CodeOf(err) {
+					case gpuring.ErrCancelled:
+						assert.Zero(t, i%2, "nobody cancelled the task")
+					case gpuring.ErrClosed:
+						assert.True(t, closing.Load(), "nobody closed the reactor")
+					default:
+						assert.NoError(t, err)
+					}
 				}
 			})
 		}
 		g.parked(20)
+		closing.Store(true)
 		require.NoError(t, g.r.Close(g.ctx))
 		wg.Wait()
 		assert.Equal(t, g.Stats().Started, ran)

@@ -201,7 +201,7 @@ func TestAWaitOnAStreamThatIsKeptFedEnds(t *testing.T) {
 					require.NoError(t, rig.Receive(t, result))
 					return
 				}
-				for len(result) == 0 { // the driver's own sync covers what it finds
+				for { // the driver's own sync covers what it finds
 					next := p.hold(fed)
 					open()
 					select {

@@ -216,6 +216,7 @@ static void case_warning_to_no_reader(void) {
   OK(in_child(warn_to_no_reader));
 }
 
+enum { ENOUGH_DESCRIPTORS = 12 };
 static int spare_descriptors;
 
 static void use_few_descriptors(void) {
@@ -229,12 +230,13 @@ static void use_few_descriptors(void) {
   if (!code) code = gpuring_queue_new(0, &q, &fd);
   if (code) CHECK(strcasestr(gpuring_last_error(), "too many open files"));
   CHECK(spare_descriptors > 0 || code == GPURING_ERR_IO);
+  CHECK(spare_descriptors < ENOUGH_DESCRIPTORS || code == GPURING_OK);
   for (int i = LIMIT / 4; i < LIMIT * 3 / 4; i++) OK(close(i));
   use();
 }
 
 static void case_few_descriptors(void) {
-  for (; spare_descriptors <= 12; spare_descriptors++) OK(in_child(use_few_descriptors));
+  for (; spare_descriptors <= ENOUGH_DESCRIPTORS; spare_descriptors++) OK(in_child(use_few_descriptors));
 }
 
 static cpu_set_t all_cpus;

@@ -333,6 +333,7 @@ func TestACapturingStreamIsRefusedWithItsGraphUntouched(t *testing.T) {
 func TestValuesAreNeverTorn(t *testing.T) {
 	each(t, func(t *testing.T, b *bench) {
 		var stop atomic.Bool
+		var last atomic.Int32
 		var readers sync.WaitGroup
 		defer readers.Wait()
 		defer stop.Store(true)
@@ -342,6 +343,7 @@ func TestValuesAreNeverTorn(t *testing.T) {
 				if !assert.Equal(t, slices.Min(values), slices.Max(values)) {
 					return
 				}
+				last.Store(int32(values[0]))
 			}
 		})
 		for i := range 200 {
@@ -349,7 +351,9 @@ func TestValuesAreNeverTorn(t *testing.T) {
 				b.begin(b.s, 255)
 				b.Abandon()
 			}
-			b.land(b.s, byte(i))
+			if b.land(b.s, byte(i)); i%50 == 1 {
+				rig.Eventually(t, "the reader kept up", func() bool { return t.Failed() || int(last.Load()) == i })
+			}
 		}
 	})
 }

@@ -84,7 +84,9 @@ func TestThePreloadsTableIsTheDrivers(t *testing.T) {
 		}
 		assert.True(t, matched, symbol)
 	}
-	for _, m := range regexp.MustCompile(`X\((cu\w+),`).FindAllStringSubmatch(readText(t, "../../../preload/src/driver.h"), -1) {
+	ownCalls := regexp.MustCompile(`X\((cu\w+),`).FindAllStringSubmatch(readText(t, "../../../preload/src/driver.h"), -1)
+	require.NotEmpty(t, ownCalls)
+	for _, m := range ownCalls {
 		assert.True(t, exported[m[1]], m[1])
 	}
 }
