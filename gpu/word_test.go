@@ -15,6 +15,7 @@ import (
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/gpu/sim"
 	"github.com/gpuring/gpuring/internal/driver/kernels"
+	"github.com/gpuring/gpuring/internal/sys"
 	"github.com/gpuring/gpuring/internal/testing/child"
 	"github.com/gpuring/gpuring/internal/testing/rig"
 	"github.com/gpuring/gpuring/plan"
@@ -26,6 +27,22 @@ func deviceWord(t *testing.T, s *gpu.Stream) *gpu.Word {
 	w, err := s.NewWord()
 	require.NoError(t, err)
 	return w
+}
+
+func TestHardwareParkServesAWordsWaits(t *testing.T) {
+	if sys.CPUs() < 1.5 {
+		t.Skip("with so few cores it naps")
+	}
+	rig.Each(t, func(t *testing.T, kind rig.Kind) {
+		r := rig.New(t, kind, rig.Config{Device: gpu.Options{Plan: plan.MustParse("flag"), HardwarePark: true}})
+		s := r.Stream()
+		w, open := deviceWord(t, s), r.Gate(s)
+		result := w.Reach(1).Chan()
+		rig.UntilStack(t, "the wait was parked", "hwpark.Wait(")
+		w.Store(1)
+		require.NoError(t, rig.Receive(t, result))
+		open()
+	})
 }
 
 func wordOptions(t *testing.T, text string) gpu.Options {
