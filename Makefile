@@ -16,9 +16,14 @@ run:
 	$(GO) build -o build/gpuring ./cmd/gpuring
 	build/gpuring bench
 
+# Most of a first run is compiling. These flags go by GOFLAGS, so that the programs which tests
+# build share the compiled packages. The last two take a quarter off the compiler's time.
+TEST_GOFLAGS := -race -gcflags=all=-dwarf=false '-toolexec=env GOGC=400'
+
 # Left alone, the race detector sleeps for a second as each program ends. `make lint` vets.
+# The parallel tests are those that sit out a time limit, so there may be more of them than cores.
 test:
-	GORACE=atexit_sleep_ms=0 $(GO) test -race -vet=off -count=1 -timeout 20m ./...
+	GOFLAGS="$$($(GO) env GOFLAGS) $(TEST_GOFLAGS)" GORACE=atexit_sleep_ms=0 $(GO) test -vet=off -count=1 -parallel 8 -timeout 20m ./...
 
 # The suite in a process to which the kernel refuses io_uring.
 test-epoll:

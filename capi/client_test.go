@@ -75,7 +75,8 @@ func TestInstalledLibrary(t *testing.T) {
 	const build = 5 * time.Minute
 	cc := cmp.Or(os.Getenv("CC"), "cc")
 	dir := t.TempDir()
-	run(t, build, nil, "make", "-C", "..", "-f", "capi/capi.mk", "install", "LIB_OUT="+dir+"/out", "DESTDIR="+dir, "PREFIX=/opt/gpuring")
+	asShipped := []string{"GOFLAGS=" + os.Getenv("GOFLAGS") + " -race=false"}
+	run(t, build, asShipped, "make", "-C", "..", "-f", "capi/capi.mk", "install", "LIB_OUT="+dir+"/out", "DESTDIR="+dir, "PREFIX=/opt/gpuring")
 	lib := filepath.Join(dir, "opt/gpuring/lib")
 	flags := func(args ...string) []string {
 		return strings.Fields(run(t, build, []string{"PKG_CONFIG_PATH=" + lib + "/pkgconfig"}, append([]string{"pkg-config", "gpuring"}, args...)...))

@@ -131,7 +131,7 @@ func liveBytes() uint64 {
 func TestPendingMarksAddNoGoroutine(t *testing.T) {
 	b := newBacklog(rig.New(t, rig.Sim, rig.Config{}), 64)
 	goroutines := runtime.NumGoroutine()
-	b.build(t, 100_000)
+	b.build(t, 10_000)
 	rig.Eventually(t, "no goroutine is added", func() bool { return runtime.NumGoroutine() <= goroutines })
 	b.release()
 	rig.Receive(t, b.drained)

@@ -83,7 +83,7 @@ const (
 func library(t *testing.T) string {
 	// Go's test cache knows only of the files that the test itself opens.
 	readSources.Do(func() { require.NoError(t, os.CopyFS(t.TempDir(), os.DirFS("."))) })
-	return compile(t, "libgpuring-preload.so", "-O2"+librarySources)
+	return once(t, "libgpuring-preload.so", func(string) []string { return []string{"make", "-C", "..", "preload", "LIB_OUT=" + scratch} })
 }
 
 func cases(t *testing.T) string { return compile(t, "cases", caseSources) }
@@ -120,10 +120,10 @@ func TestCases(t *testing.T) {
 func TestCasesUnderSanitizers(t *testing.T) {
 	for _, s := range []struct{ name, runtime string }{{"address,undefined", "libasan.so"}, {"thread", "libtsan.so"}} {
 		t.Run(s.name, func(t *testing.T) {
-			flags := "-O1 -g -fno-sanitize-recover=all -fsanitize=" + s.name
+			flags := "-g1 -fno-sanitize-recover=all -fsanitize=" + s.name
 			program := compile(t, "cases-"+s.name, flags+caseSources)
 			first := strings.TrimSpace(run(t, nil, "cc", "-print-file-name="+s.runtime))
-			preload := first + " " + compile(t, s.name+".so", flags+librarySources)
+			preload := first + " " + compile(t, s.name+".so", "-O1 "+flags+librarySources)
 			options := []string{"ASAN_OPTIONS=detect_leaks=0", "TSAN_OPTIONS=halt_on_error=1:atexit_sleep_ms=0:report_thread_leaks=0"}
 			runCases(t, program, preload, "address", options...)
 		})
@@ -166,10 +166,7 @@ func TestRandomProgramsAgreeWithPlain(t *testing.T) {
 }
 
 func TestItNeedsOnlyGlibc228AndExportsNoneOfTheDriversNames(t *testing.T) {
-	needCompiler(t)
-	dir := t.TempDir()
-	run(t, nil, "make", "-C", "..", "preload", "LIB_OUT="+dir)
-	file, err := elf.Open(filepath.Join(dir, "libgpuring-preload.so"))
+	file, err := elf.Open(library(t))
 	require.NoError(t, err)
 	defer func() { _ = file.Close() }()
 

@@ -174,6 +174,7 @@ func TestVariablesThatNameTheLauncherNameTheProgram(t *testing.T) {
 }
 
 func TestSignalsArriveWithoutTheWitness(t *testing.T) {
+	t.Parallel()
 	j := startPuppet(t)
 	j.do("catch 15")
 	witness := j.witness()
@@ -197,6 +198,7 @@ func TestOutputEndsWhenTheProgramClosesIt(t *testing.T) {
 }
 
 func TestNobodyReadsStandardError(t *testing.T) {
+	t.Parallel()
 	j := startPuppet(t)
 	require.NoError(t, j.errOut.file.Close())
 	j.send("exit 3")

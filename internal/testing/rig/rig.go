@@ -125,7 +125,7 @@ func New(t testing.TB, kind Kind, c Config) *Rig {
 	if kind == CUDAStandIn || kind == HIPStandIn {
 		r.Library, err = standin.Build(kind.Vendor())
 		require.NoError(t, err)
-		t.Cleanup(func() { _ = os.Remove(r.Library) }) // it stays loaded, and each Build lists the copies
+		t.Cleanup(func() { _ = os.Remove(r.Library) }) // it stays loaded
 		r.Control, err = standin.Control(r.Library)
 		require.NoError(t, err)
 	}

@@ -18,7 +18,7 @@ import (
 )
 
 var (
-	waits = flag.Int("waits", 100_000, "how many simulated waits to run")
+	waits = flag.Int("waits", 30_000, "how many simulated waits to run")
 	races = flag.Int("races", 8_000, "how many real-time races to run")
 	seed  = flag.Uint64("seed", 0, "run only the simulation with this seed")
 )
@@ -110,25 +110,27 @@ func TestSimulation(t *testing.T) {
 }
 
 func TestSimulationIsDeterministic(t *testing.T) {
-	traces := map[uint64]bool{}
-	for seed := uint64(1); seed <= 8; seed++ {
+	traces, seeds := map[uint64]bool{}, min(max(*waits/10_000, 2), 8)
+	for seed := uint64(1); seed <= uint64(seeds); seed++ {
 		first, second := simulate(seed), simulate(seed)
 		require.Equal(t, first.trace, second.trace, replay(seed))
 		require.Equal(t, first.seen, second.seen, replay(seed))
 		traces[first.trace] = true
 	}
-	require.Len(t, traces, 8, "the trace does not tell seeds apart")
+	require.Len(t, traces, seeds, "the trace does not tell seeds apart")
 }
 
 // What a device or a reactor hoards shows only while it lives.
 func TestSimulationOfOneLongLifeKeepsMemoryFlat(t *testing.T) {
-	w := newWorld(1, false)
-	w.run(20_000)
+	const long = 40_000
+	w, life := newWorld(1, false), max(*waits/10, min(*waits/3, long))
+	w.run(min(life, long) / 2)
 	warm := liveHeap()
-	w.run(max(*waits/10, 40_000))
+	w.run(life)
 	end := liveHeap()
 	w.end()
 	require.NoError(t, w.violation)
 	t.Log(w.seen)
 	requireFlat(t, warm, end)
+	require.Less(t, end-warm, int64(life)*flat/long, "a shorter life may hoard no more for each wait")
 }

@@ -53,7 +53,7 @@ import (
 //go:embed csrc
 var sources embed.FS
 
-// Copies outlive their tests, so each Build removes those older than this.
+// Copies outlive their tests, so a process's first Build removes those older than this.
 const copyLifetime = time.Hour
 
 var buildMu sync.Mutex
@@ -84,6 +84,7 @@ func Build(v native.Vendor, without ...string) (libraryPath string, err error) {
 var cacheDir = sync.OnceValues(func() (string, error) {
 	if base, err := os.UserCacheDir(); err == nil {
 		if dir := filepath.Join(base, "gpuring-standin"); os.MkdirAll(dir, 0o700) == nil {
+			removeOldCopies(dir)
 			return dir, nil
 		}
 	}
@@ -134,9 +135,7 @@ func compile(dir string, v native.Vendor, without []string) (string, error) {
 	return library, os.Rename(filepath.Join(work, "out.so"), library)
 }
 
-// freshCopy copies because the loader takes a link to be the same library.
-func freshCopy(library string) (string, error) {
-	dir := filepath.Dir(library)
+func removeOldCopies(dir string) {
 	entries, _ := os.ReadDir(dir) // tidying may fail
 	for _, entry := range entries {
 		if !strings.HasPrefix(entry.Name(), "copy-") {
@@ -146,12 +145,15 @@ func freshCopy(library string) (string, error) {
 			_ = os.Remove(filepath.Join(dir, entry.Name()))
 		}
 	}
+}
 
+// freshCopy copies because the loader takes a link to be the same library.
+func freshCopy(library string) (string, error) {
 	image, err := os.ReadFile(library)
 	if err != nil {
 		return "", err
 	}
-	file, err := os.CreateTemp(dir, "copy-*-"+filepath.Base(library))
+	file, err := os.CreateTemp(filepath.Dir(library), "copy-*-"+filepath.Base(library))
 	if err != nil {
 		return "", err
 	}

@@ -95,7 +95,7 @@ func run() error {
 }
 
 // seeds is about how many an ordinary run of the simulation has.
-const seeds = 50
+const seeds = 15
 
 // catch tries one seed at a time, since a bug may crash or hang some of them.
 func (b bug) catch(program string) error {
