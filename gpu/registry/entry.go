@@ -119,9 +119,6 @@ func (e *Entry) Name() string { return e.name }
 // Device returns the device.
 func (e *Entry) Device() *gpu.Device { return e.dev }
 
-// ID identifies the physical device, as gpu.Info.ID does.
-func (e *Entry) ID() string { return e.dev.Info().ID }
-
 // Capabilities returns those of the device, less Spec.Without.
 func (e *Entry) Capabilities() Capabilities { return e.can }
 

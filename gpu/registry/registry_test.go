@@ -110,7 +110,6 @@ func TestAnEntryDescribesItsDevice(t *testing.T) {
 		clear(e.Plans())
 		require.Equal(t, "Big GPU", e.Name())
 		require.Same(t, f.a.Device, e.Device())
-		require.Equal(t, f.a.Device.Info().ID, e.ID())
 		require.Equal(t, "graphs, timing", e.Capabilities().String())
 		require.Equal(t, map[string]plan.Plan{"decode": poll}, e.Plans())
 		require.NotSame(t, f.a.Device.Point("decode"), e.Point("decode"))

@@ -157,11 +157,6 @@ func (o *Outsider) Record(event, stream uintptr) error {
 	return o.Call(o.pick("cuEventRecord", "hipEventRecord"), event, stream)
 }
 
-// DestroyEvent destroys an event.
-func (o *Outsider) DestroyEvent(raw uintptr) error {
-	return o.Call(o.pick("cuEventDestroy_v2", "hipEventDestroy"), raw)
-}
-
 // Kernel loads an image into the thread's context, and finds a kernel in it.
 func (o *Outsider) Kernel(image []byte, name string) (function uintptr, err error) {
 	var module uintptr

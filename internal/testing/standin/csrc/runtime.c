@@ -45,13 +45,6 @@ EXPORT int cuCheckpointProcessGetState(int pid, int *state) {
   return pid > 0 ? OK : INVALID_VALUE;
 }
 
-EXPORT int cuStreamGetFlags(handle h, unsigned *flags) {
-  ENTER(NEED_CONTEXT);
-  FIND_STREAM(s, h);
-  *flags = !s->blocking && h > 2;
-  return OK;
-}
-
 // It waits for the work that is queued now, and breaks any capture in the context.
 static int synchronize(context *c) {
   int status = unsafe_call(0);
