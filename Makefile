@@ -21,9 +21,10 @@ run:
 TEST_GOFLAGS := -race -gcflags=all=-dwarf=false '-toolexec=env GOGC=400'
 
 # Left alone, the race detector sleeps for a second as each program ends. `make lint` vets.
-# The parallel tests are those that sit out a time limit, so there may be more of them than cores.
+# Many tests sit out a time limit, so more of them run at once than there are cores.
 test:
-	GOFLAGS="$$($(GO) env GOFLAGS) $(TEST_GOFLAGS)" GORACE=atexit_sleep_ms=0 $(GO) test -vet=off -count=1 -parallel 8 -timeout 20m ./...
+	GOFLAGS="$$($(GO) env GOFLAGS) $(TEST_GOFLAGS)" GORACE=atexit_sleep_ms=0 \
+		$(GO) test -vet=off -count=1 -p $$(($$(nproc) + 1)) -parallel 8 -timeout 20m ./...
 
 # The suite in a process to which the kernel refuses io_uring.
 test-epoll:
