@@ -26,8 +26,9 @@ var (
 type fault struct {
 	*Incident
 	at       time.Duration
-	suspects []int // of an Xid: the processes that may have had it
-	ofTheGPU bool  // it outlasts them all
+	when     uint64 // of a status: the time in the process's record, which may be after the look's
+	suspects []int  // of an Xid: the processes that may have had it
+	ofTheGPU bool   // it outlasts them all
 	reported bool
 }
 
@@ -63,7 +64,7 @@ func (w *Watcher) noteFault(p, before *shared.Reading) {
 	}
 	who, _ := w.Host.Thread(pid, i.Tid)
 	i.Process, i.Thread = who.Process, who.Name
-	next := &fault{Incident: i, at: w.now}
+	next := &fault{Incident: i, at: w.now, when: f.When}
 	if at := time.Duration(f.When); at >= w.memory.Created && at < w.now {
 		next.at, i.At = at, (at - w.memory.Created).Seconds()
 	}
@@ -145,7 +146,7 @@ func (w *Watcher) lasts(f *fault) bool {
 		return w.memory.DeviceFound() < f.at
 	case f.suspects == nil:
 		p := w.process(f.Pid)
-		return p != nil && p.Fault.Broken != 0 && time.Duration(p.Fault.When) <= f.at && w.Host.Alive(f.Pid)
+		return p != nil && p.Fault.Broken != 0 && p.Fault.When == f.when && w.Host.Alive(f.Pid)
 	}
 	left := false
 	for _, pid := range f.suspects {
