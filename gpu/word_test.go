@@ -39,7 +39,7 @@ func TestHardwareParkServesAWordsWaits(t *testing.T) {
 		w, open := deviceWord(t, s), r.Gate(s)
 		result := w.Reach(1).Chan()
 		rig.UntilStack(t, "the wait was parked", "hwpark.Wait(")
-		w.Store(1)
+		require.NoError(t, w.Store(1))
 		require.NoError(t, rig.Receive(t, result))
 		open()
 	})
