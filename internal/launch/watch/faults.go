@@ -26,7 +26,7 @@ var (
 type fault struct {
 	*Incident
 	at       time.Duration
-	when     uint64 // of a status: the time in the process's record, which may be after the look's
+	when     uint64 // of a status: as its process's record has it
 	suspects []int  // of an Xid: the processes that may have had it
 	ofTheGPU bool   // it outlasts them all
 	reported bool
