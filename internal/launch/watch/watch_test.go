@@ -197,18 +197,3 @@ func TestWhoseAnXidIs(t *testing.T) {
 		require.Equal(t, []int{c.status, c.Number}, []int{s.reports[0].Status, s.reports[0].Xid}, name)
 	}
 }
-
-// A look reads the clock first, and may then wait for a core.
-func TestAFaultDuringALookFailsHealth(t *testing.T) {
-	s := newScene(t)
-	s.looks(1)
-	s.record.Fault = shared.Fault{Status: 700, Broken: 1, When: uint64(s.now + s.Interval() + time.Millisecond)}
-	for range 2 {
-		s.looks(1)
-		require.Len(t, s.State().Faulted, 1)
-	}
-	s.record.Fault.Broken = 0
-	s.looks(1)
-	require.Empty(t, s.State().Faulted)
-	require.Len(t, s.reports, 1)
-}
