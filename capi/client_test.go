@@ -51,6 +51,12 @@ func matches(pattern, text string) (found []string) {
 	return found
 }
 
+func casesIn(t *testing.T, path string) []string {
+	names := matches(`static void case_(\w+)`, read(t, path))
+	require.NotEmpty(t, names, path)
+	return names
+}
+
 func TestHeaderHasTheCodesOfGo(t *testing.T) {
 	var want []string
 	for code := gpuring.Code(1); code.Name() != "unknown"; code++ {
@@ -69,7 +75,8 @@ func TestInstalledLibrary(t *testing.T) {
 	const build = 5 * time.Minute
 	cc := cmp.Or(os.Getenv("CC"), "cc")
 	dir := t.TempDir()
-	run(t, build, nil, "make", "-C", "..", "-f", "capi/capi.mk", "install", "LIB_OUT="+dir+"/out", "DESTDIR="+dir, "PREFIX=/opt/gpuring")
+	asShipped := []string{"GOFLAGS=" + os.Getenv("GOFLAGS") + " -race=false"}
+	run(t, build, asShipped, "make", "-C", "..", "-f", "capi/capi.mk", "install", "LIB_OUT="+dir+"/out", "DESTDIR="+dir, "PREFIX=/opt/gpuring")
 	lib := filepath.Join(dir, "opt/gpuring/lib")
 	flags := func(args ...string) []string {
 		return strings.Fields(run(t, build, []string{"PKG_CONFIG_PATH=" + lib + "/pkgconfig"}, append([]string{"pkg-config", "gpuring"}, args...)...))
@@ -118,7 +125,7 @@ func TestInstalledLibrary(t *testing.T) {
 
 		host := filepath.Join(dir, linkage+"-host")
 		run(t, build, nil, slices.Concat([]string{cc, "-std=gnu11", "testdata/host.c", "-o", host}, strict, libs, []string{"-pthread", "-ldl"})...)
-		for _, name := range matches(`static void case_(\w+)`, read(t, "testdata/host.c")) {
+		for _, name := range casesIn(t, "testdata/host.c") {
 			t.Run(linkage+"/host/"+name, func(t *testing.T) {
 				require.Empty(t, run(t, time.Minute, nil, host, name))
 			})
@@ -126,7 +133,7 @@ func TestInstalledLibrary(t *testing.T) {
 
 		for driver, library := range libraries {
 			env := []string{"GPURING_CUDA_LIBRARY=" + library, "GPURING_HIP_LIBRARY=" + dir + "/none"}
-			for _, name := range matches(`static void case_(\w+)`, read(t, "testdata/client.c")) {
+			for _, name := range casesIn(t, "testdata/client.c") {
 				if name == "signals" && driver == "cuda" {
 					continue // the engine's own threads would take them
 				}
