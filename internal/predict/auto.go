@@ -17,6 +17,7 @@ type autoState struct {
 	returned  int64 // the wait before this one
 	hostWork  int64 // between that and this work
 	tolerated int64 // the lateness, at the last decision; 0 before the first
+	lead      int64 // by which a longer sleep is to end before the first end that is foretold
 	spinUntil int64
 	trusting  bool // in the forecast, enough for sleeps that are longer than what is tolerated
 	cold      bool // there was a deep sleep
@@ -69,7 +70,7 @@ func (w *Wait) doneAuto(now int64, e *Estimate) int64 {
 		slept = min(slept, bellLate)
 		late = min(late, bellLate+max(now-w.due, 0))
 	}
-	e.objective.trust(slept <= w.tolerated)
+	e.objective.trust(slept <= w.tolerated || now-w.due > w.lead) // a late timer is not the forecast's fault
 	if w.goal != (goal{}) {
 		e.objective.settle(w.goal, late, w.cpu*int64(w.streams), now-w.returned)
 	}

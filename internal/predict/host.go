@@ -114,7 +114,9 @@ func (l *Lateness) late(kind int) int64 {
 // margin returns how much sooner than the look a sleep should be asked to end. The
 // higher the price, the rarer the overshoot that is allowed for.
 func (l *Lateness) margin(kind int, price int64) int64 {
-	return min(l.late(kind)+l.spreadOf(kind)*min(price, 6*plainPrice)/plainPrice, mostMedian)
+	usual, plain := l.late(kind), min(price, plainPrice)
+	rarer := usual / 2 * (min(price, 6*plainPrice) - plain) // than the spread tells of
+	return min(usual+(l.spreadOf(kind)*plain+rarer)/plainPrice, mostMedian)
 }
 
 // spreadOf returns how much later than usual a sleep may end: by half, unless naps

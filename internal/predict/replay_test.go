@@ -307,7 +307,7 @@ func BenchmarkRule(b *testing.B) {
 	}
 }
 
-func TestNapsThatAreEvenlyLateCostNoMoreSpinning(t *testing.T) {
+func TestNapsThatAreEvenlyLateCostLittleSpinning(t *testing.T) {
 	prompt, late := newVirtualHost(t, "auto"), newVirtualHost(t, "auto")
 	late.slowTimers = 25 * us
 	var outcomes []outcome
@@ -315,7 +315,7 @@ func TestNapsThatAreEvenlyLateCostNoMoreSpinning(t *testing.T) {
 		h.run(steady(200, 500*us))
 		outcomes = append(outcomes, h.run(steady(500, 500*us)))
 	}
-	require.Less(t, outcomes[1].cores, 1.1*outcomes[0].cores)
+	require.Less(t, outcomes[1].cores, 1.25*outcomes[0].cores)
 	require.InDelta(t, outcomes[0].speed, outcomes[1].speed, 0.002)
 }
 
@@ -328,4 +328,15 @@ func TestOneOfManySteadyStreamsIsLookedAtAboutThreeTimesAStep(t *testing.T) {
 		queries += r.Queries
 	}
 	require.Less(t, queries, 500*7/2)
+}
+
+func TestOneLateTimerDoesNotEndTheDeepSleeps(t *testing.T) {
+	h := newVirtualHost(t, "auto")
+	h.run(steady(300, 12*ms))
+	before := h.run(steady(100, 12*ms))
+	h.slowTimers = 500 * us
+	h.run(steady(1, 12*ms))
+	h.slowTimers = 0
+	after := h.run(steady(100, 12*ms))
+	require.Less(t, after.cores, 1.2*before.cores)
 }

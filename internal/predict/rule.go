@@ -62,8 +62,8 @@ func (w *Wait) auto(now int64, c Conditions) Step {
 		w.tolerated = late
 		most = max(late-late/8-host.late(kindOf(late))/2, us) // the rest is for the timer and the looks
 	}
-	if w.trusting {
-		most = max(most, min(o.ahead-most-host.margin(nap, price), longestAhead))
+	if w.lead = most/2 + host.margin(deep, price); w.trusting {
+		most = max(most, min(o.ahead-w.lead, longestAhead))
 	}
 	most = min(most, backstop, max(size, host.leastNap()))
 

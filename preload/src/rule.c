@@ -220,7 +220,8 @@ static int64_t spread_of(const struct rule_waiter *h, int kind) {
 }
 
 static int64_t margin_of(const struct rule_waiter *h, int kind, int64_t price) {
-    return min(late_of(h, kind) + spread_of(h, kind) * min(price, 6 * PLAIN_PRICE) / PLAIN_PRICE, MOST_MEDIAN);
+    int64_t usual = late_of(h, kind), plain = min(price, PLAIN_PRICE), rarer = usual / 2 * (min(price, 6 * PLAIN_PRICE) - plain);
+    return min(usual + (spread_of(h, kind) * plain + rarer) / PLAIN_PRICE, MOST_MEDIAN);
 }
 
 static int64_t if_cold(const struct rule_waiter *h, int64_t loss) {
@@ -354,7 +355,8 @@ __attribute__((noinline)) static int64_t decide(struct rule_wait *w, struct rule
         w->tolerated = host->late_ns;
         most = max(host->late_ns - host->late_ns / 8 - late_of(host, kind_of(host->late_ns)) / 2, US);
     }
-    if (w->trusting) most = max(most, min(o.ahead - most - margin_of(host, NAP, price), LONGEST_AHEAD));
+    w->lead = most / 2 + margin_of(host, DEEP, price);
+    if (w->trusting) most = max(most, min(o.ahead - w->lead, LONGEST_AHEAD));
     most = min(min(most, BACKSTOP), max(size, least_nap(host)));
 
     w->sleep = next_sleep(w, &o, host, flags, most, price, first);
@@ -440,7 +442,8 @@ struct rule_result rule_done(struct rule_wait *w, struct rule_waiter *waiter, st
     struct rule_result r = {.late = now - w->seen, .cpu = w->cpu};
     if (r.late > (waiter->late_ns ? waiter->late_ns : USUAL_LATE))
         r.cause = r.late - w->sleep > r.late / 2 ? RULE_LATE_WAKE : RULE_SURPRISE;
-    waiter->owed = min(w->sleep, r.late) <= w->tolerated ? max(waiter->owed - 1, 0) : CAUTIOUS_WAITS;
+    bool within = min(w->sleep, r.late) <= w->tolerated || r.late - w->sleep > w->lead;
+    waiter->owed = within ? max(waiter->owed - 1, 0) : CAUTIOUS_WAITS;
     waiter->returned = now;
     if (waiter->late_ns || waiter->cpu_ppm) settle(waiter, r.late, w->cpu, now - w->returned);
     return r;

@@ -67,7 +67,7 @@ struct rule_span {
 
 // One wait. It needs no initialising, and holds no pointer.
 struct rule_wait {
-    int64_t spin_until, seen, cpu, sleep, tolerated;
+    int64_t spin_until, seen, cpu, sleep, tolerated, lead;
     int64_t origins[RULE_ORIGINS], returned, scale, size, surprise, price, host_work;
     bool cold, trusting;
     int count;
