@@ -124,7 +124,7 @@ func TestSimulationIsDeterministic(t *testing.T) {
 func TestSimulationOfOneLongLifeKeepsMemoryFlat(t *testing.T) {
 	const long = 40_000
 	w, life := newWorld(1, false), max(*waits/10, min(*waits/3, long))
-	w.run(min(life, long) / 2)
+	w.run(long / 2)
 	warm := liveHeap()
 	w.run(life)
 	end := liveHeap()
