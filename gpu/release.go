@@ -44,7 +44,7 @@ type orphan struct {
 	end    driver.Event // or 0
 	spare  func()       // takes that back
 	word   flagWord
-	worded uint64 // what that holds once it is no longer written
+	worded *uint64 // what that is yet to hold, if its store is behind end
 }
 
 // own runs a driver call that makes a resource, and returns how to free it.
@@ -239,7 +239,7 @@ func (s *Stream) retire(own bool) {
 	matters := s.takesWork() && (!s.adopted() || s.word.host != nil || len(o.resources) > 0)
 	d.mu.Unlock()
 
-	left, marked := orphan{spare: func() {}, word: s.word, worded: s.worded}, s.adopted() && !s.unmarked()
+	left, marked := orphan{spare: func() {}, word: s.word}, s.adopted() && !s.unmarked()
 	open := s.track.Drain(func(e driver.Event, kind driver.EventKind, busy, newest bool) {
 		if newest && matters && marked {
 			left.end, left.spare = e, func() { d.takeBack(e, kind, busy) }
@@ -250,6 +250,7 @@ func (s *Stream) retire(own bool) {
 	var err error
 	switch {
 	case !matters || marked:
+		left.worded = new(s.worded)
 	case s.track.Lender != nil && (open || !own):
 		err = errStreamClosed // its owner may have destroyed it
 	default:
@@ -336,9 +337,9 @@ func (d *Device) over(o orphan) (done bool, err error) {
 	switch code := gpuring.CodeOf(err); {
 	case err != nil && (code == gpuring.ErrForeignStream || code == gpuring.ErrCapturing):
 		return code == gpuring.ErrForeignStream, nil
-	case done && o.word.host != nil:
+	case done && o.word.host != nil && o.worded != nil:
 		err = d.checkWords()
-		return err == nil && atomic.LoadUint64(o.word.host) == o.worded, err
+		return err == nil && atomic.LoadUint64(o.word.host) == *o.worded, err
 	}
 	return done, err
 }
