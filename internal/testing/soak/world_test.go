@@ -309,6 +309,8 @@ func (w *world) accepted(s *stream, err error) bool {
 		w.seen[limited]++
 	case s.event != nil && errors.Is(err, errCapturing): // a mark asks the event
 	case s.event != nil && s.count == 0 && s.dev.failQuery && errors.Is(err, errInjected): // as if its handle were no event
+		s.closedAt = min(s.closedAt, w.now())
+		w.check(s.close())
 	case err != nil && (!errors.Is(err, errRefused) || errors.Is(err, gpuring.ErrDeviceLost)):
 		w.justify(s, err)
 	}
