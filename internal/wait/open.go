@@ -117,14 +117,17 @@ func (t *Track) MarkEvent(d Description) (seq uint64, err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	// Such marks all end together, but each has a number of its own, which orders their callbacks.
-	failed := t.isOpen(t.last) && t.pending(t.last).abandoned && t.pending(t.last).awaitedAt == 0
+	failed := t.isOpen(t.last) && t.pending(t.last).unmade
 	full := !failed && t.last-t.done.Load() >= uint64(t.group.MaxMarks)
 	if seq, err = t.open(d, now, !failed && !full); err != nil {
 		return 0, err
 	}
-	t.direct = true
+	t.direct, t.pending(seq).unmade = true, false
 	t.ask(nil)
 	if ended, err := t.made(seq); ended || !full {
+		if err != nil && !full && t.isOpen(seq) {
+			t.pending(seq).unmade = true
+		}
 		return seq, err
 	}
 	return 0, t.errLimit()
@@ -316,9 +319,11 @@ func (t *Track) refuse(seq uint64, err error) {
 		t.captured = err
 	case !t.inUse():
 		end := ending{err: err}
-		for n := seq; n != t.done.Load() && t.pending(n).event == 0; n-- {
-			end.settle(t.pending(n))
-			t.pending(n).refused = true
+		for n := t.done.Load() + 1; n != seq+1; n++ {
+			if m := t.pending(n); m.event == 0 {
+				end.settle(m)
+				m.refused = true
+			}
 		}
 		end.conclude(t)
 		t.refusal = err

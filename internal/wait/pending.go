@@ -19,6 +19,7 @@ type pendingMark struct {
 	abandoned bool // its waits were given up; if explicit, at any time
 	wasted    bool // it is counted as such
 	refused   bool // waits on it have failed
+	unmade    bool // MarkEvent failed, so the next may have its number
 
 	waiters loop.List      // callbacks and channels
 	callers *blockedCaller // the first of a list

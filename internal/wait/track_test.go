@@ -349,3 +349,27 @@ func TestNoWaitEndsEarlyAndNoneLeavesAUseBehind(t *testing.T) {
 		require.Positive(t, min(done.Load(), cancelled.Load()))
 	}
 }
+
+func TestOnlyAnEventsMarkThatFailedGivesUpItsNumber(t *testing.T) {
+	_, g := newGroup(t, true, 0)
+	f := newFake(g, Event)
+	f.work()
+	mark := func() uint64 {
+		seq, err := f.MarkEvent(f.described())
+		require.NoError(t, err)
+		return seq
+	}
+	first := mark()
+	f.mu.Lock()
+	f.giveUp(first) // as a wait does that is refused on the loop
+	f.mu.Unlock()
+	require.Equal(t, first+1, mark())
+
+	f.on("stream", func() error { return errs.New(gpuring.ErrCapturing, "a capture") })
+	for range 3 {
+		_, err := f.MarkEvent(f.described())
+		require.ErrorIs(t, err, gpuring.ErrCapturing)
+	}
+	f.on("stream", nil)
+	require.Equal(t, first+2, mark())
+}
