@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
+	"github.com/gpuring/gpuring/internal/wait"
 )
 
 // owned is what a device has taken from its driver, apart from what its open
@@ -185,7 +186,7 @@ func (d *Device) checkWords() error {
 // spareEvent returns an event that no stream holds. The caller is inside the limiter.
 func (d *Device) spareEvent(kind driver.EventKind) (driver.Event, error) {
 	d.mu.Lock()
-	e, ok := pop(&d.owned.events[kind])
+	e, ok := wait.Pop(&d.owned.events[kind])
 	d.mu.Unlock()
 	if ok {
 		return e, nil
@@ -196,7 +197,7 @@ func (d *Device) spareEvent(kind driver.EventKind) (driver.Event, error) {
 // spareWord returns a word that no stream writes. The caller is inside the limiter.
 func (d *Device) spareWord() (flagWord, error) {
 	d.mu.Lock()
-	word, ok := pop(&d.owned.words)
+	word, ok := wait.Pop(&d.owned.words)
 	d.mu.Unlock()
 	if ok {
 		return word, nil
@@ -342,13 +343,4 @@ func (d *Device) over(o orphan) (done bool, err error) {
 		return err == nil && atomic.LoadUint64(o.word.host) == *o.worded, err
 	}
 	return done, err
-}
-
-func pop[T any](stack *[]T) (top T, ok bool) {
-	n := len(*stack)
-	if n == 0 {
-		return top, false
-	}
-	top, *stack = (*stack)[n-1], (*stack)[:n-1]
-	return top, true
 }

@@ -132,7 +132,7 @@ func (t *Track) beginWait(seq uint64, done <-chan struct{}, deadline, now int64)
 		t.blocked++
 		return nil, false, errBlocks
 	}
-	if c, _ = pop(&t.spareCallers); c == nil {
+	if c, _ = Pop(&t.spareCallers); c == nil {
 		c = newBlockedCaller(t)
 	}
 	c.seq, c.done, c.deadline, c.began, c.led, c.seat, c.err = seq, done, deadline, now, false, nil, nil

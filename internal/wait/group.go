@@ -111,7 +111,8 @@ func (g *Group) Elsewhere(fn func()) {
 	}
 }
 
-func pop[T any](stack *[]T) (top T, ok bool) {
+// Pop takes the top of a stack, if it has one.
+func Pop[T any](stack *[]T) (top T, ok bool) {
 	n := len(*stack)
 	if n == 0 {
 		return top, false

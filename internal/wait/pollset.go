@@ -95,7 +95,7 @@ func (k *pollSet) schedule(c *cursor, at int64) {
 func (k *pollSet) remove(c *cursor) {
 	k.mu.Lock()
 	if c.member != 0 {
-		last, _ := pop(&k.cursors)
+		last, _ := Pop(&k.cursors)
 		if last != c {
 			k.cursors[c.member-1], last.member = last, c.member
 		}

@@ -46,7 +46,7 @@ func (g *Group) owe(m *pendingMark, r report, callbacks *loop.List) {
 		return
 	}
 	g.mu.Lock()
-	queued, _ := pop(&g.spareReports)
+	queued, _ := Pop(&g.spareReports)
 	g.mu.Unlock()
 	if queued == nil {
 		queued = g.newLoopReport()

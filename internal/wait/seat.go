@@ -150,7 +150,7 @@ func (k *seat) join(c *blockedCaller, onlyIfEmpty bool) (joined bool) {
 func (k *seat) leave(c *blockedCaller) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if last, _ := pop(&k.callers); last != c {
+	if last, _ := Pop(&k.callers); last != c {
 		k.callers[c.place], last.place = last, c.place
 	}
 	if k.leader.Load() == c {

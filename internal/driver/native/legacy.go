@@ -96,8 +96,8 @@ func (d *device) RecordSync(s driver.Stream, e driver.Event, word, value uint64,
 // queryLegacy is the rest of a query, once the record on the follower is done.
 func (d *device) queryLegacy(l *legacyStream, number uint64) (bool, error) {
 	// The sync will tell as soon as a query would, which blocks if the stream's queue has filled.
-	if syncing := l.syncing.Load(); syncing || l.synced.Load() >= number {
-		return l.synced.Load() >= number, nil
+	if syncing, synced := l.syncing.Load(), l.synced.Load() >= number; syncing || synced {
+		return synced, nil
 	}
 	idle, err := d.finished(C.gn_stream_query(l.at, C.GN_STREAM_LEGACY))
 	if !idle && err == nil && !l.syncing.Swap(true) {
