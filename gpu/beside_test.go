@@ -2,6 +2,7 @@ package gpu_test
 
 import (
 	"context"
+	"slices"
 	"testing"
 	"time"
 
@@ -11,6 +12,7 @@ import (
 	"github.com/gpuring/gpuring/gpu"
 	"github.com/gpuring/gpuring/internal/driver/kernels"
 	"github.com/gpuring/gpuring/internal/testing/rig"
+	"github.com/gpuring/gpuring/internal/wait"
 )
 
 // These tests are about what else goes on while a helper is held up, or after many waits were given up.
@@ -114,6 +116,80 @@ func TestWorkThatManyWaitsGaveUpOnIsReleasedWhenItEnds(t *testing.T) {
 				open()
 				rig.Eventually(t, "it was released", func() bool { live, _ := c.Live(); return live.Modules == 0 })
 			})
+		})
+	}
+}
+
+func TestALaterWaitCoversNothingThatFollowsHoweverManyWereGivenUp(t *testing.T) {
+	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
+		c.needsCUDA()
+		p := c.program()
+		raw := p.stream(nonBlocking)
+		s, open := got(c.Device.Adopt(raw)), p.hold(raw)
+		for range 1500 { // more than the stream's queue holds
+			ctx, cancel := context.WithTimeout(context.Background(), 0)
+			requireCode(t, gpuring.ErrTimeout, s.Sync(ctx))
+			cancel()
+		}
+		m := got(core.BeginSync(s, nil, wait.Later))
+		core.Track(s).Flush() // in case its helper got no processor in time
+		p.hold(raw)
+		open()
+		require.NoError(t, m.Wait(rig.Context(t)))
+	})
+}
+
+func TestAnUntimedWaitWhoseEventLagsEndsBesideACopy(t *testing.T) {
+	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
+		c.needsCUDA()
+		p, other := c.program(), c.Stream()
+		var memory uint64
+		p.thread.Do(func() { require.NoError(t, p.engine.Call("cuMemAlloc_v2", &memory, 8)) })
+		opens, openOther := slices.Clone(p.opens), c.Gate(other)
+		raw, open := lags["behind the default stream"](p)
+		m := c.Mark(got(c.Device.Adopt(raw)))
+		copied := inBackground(func() (err error) {
+			p.thread.Do(func() { err = p.engine.Call("cuMemcpyAsync", new(uint64), memory, 8, other.Handle()) })
+			return err
+		})
+		rig.Eventually(t, "the copy waited", func() bool { return c.Control == nil || c.Control.Holding() > 0 })
+		result := inBackground(func() error { return m.Wait(context.Background()) })
+		rig.Eventually(t, "the wait had lasted", func() bool { return c.Device.Stats().OldestWait > 50*time.Millisecond })
+		open()
+		require.NoError(t, rig.Receive(t, result))
+		require.Empty(t, copied)
+		for _, open := range append(opens, openOther) {
+			open()
+		}
+		require.NoError(t, rig.Receive(t, copied))
+		p.thread.Do(func() { require.NoError(t, p.engine.Call("cuMemFree_v2", memory)) })
+	})
+}
+
+func TestAFaultEndsNoWaitWhileACallHasItsRawHandle(t *testing.T) {
+	for _, driver := range []string{"answers", "is stuck"} {
+		t.Run(driver, func(t *testing.T) {
+			o := gpu.Options{StuckAfter: map[string]time.Duration{"answers": time.Hour, "is stuck": 100 * time.Millisecond}[driver]}
+			rig.EachInjectable(t, inWays(everyWay[:1], o, func(t *testing.T, c *scene) {
+				c.needsCUDA()
+				p := c.program()
+				raw := p.stream(nonBlocking)
+				s := got(c.Device.Adopt(raw))
+				p.hold(raw)
+				c.Control.Hang("cuStreamQuery")
+				defer c.Control.Unhang("cuStreamQuery")
+				result := inBackground(func() error { return s.Sync(rig.Context(t)) })
+				rig.Eventually(t, "the helper was in the driver", func() bool { return c.Control.Hung("cuStreamQuery") > 0 })
+				c.Control.Fault(0, 700)
+				met := inBackground(func() error { _, err := c.Device.NewStream(); return err })
+				if driver == "answers" {
+					rig.UntilStack(t, "the fault waited", "(*Device).awaitHandles(")
+					require.Empty(t, result)
+					c.Control.Unhang("cuStreamQuery")
+				}
+				requireCode(t, gpuring.ErrDeviceLost, rig.Receive(t, result))
+				require.Error(t, rig.Receive(t, met))
+			}))
 		})
 	}
 }

@@ -175,7 +175,7 @@ func TestClosedStreamsWorkStillRuns(t *testing.T) {
 }
 
 func TestADeviceThatIsClosedWhileItsWorkRunsIsReleasedWhenThatEnds(t *testing.T) {
-	for _, stream := range []string{"open", "closed", "adopted", "adopted and closed"} {
+	for _, stream := range []string{"open", "closed", "adopted", "adopted and closed", "adopted raw"} {
 		t.Run(stream, func(t *testing.T) {
 			eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
 				if c.Kind == rig.Sim {
@@ -183,7 +183,9 @@ func TestADeviceThatIsClosedWhileItsWorkRunsIsReleasedWhenThatEnds(t *testing.T)
 				}
 				goroutines := goleak.IgnoreCurrent()
 				scratch, s := got(c.Device.Alloc(8)), c.Stream()
-				if strings.HasPrefix(stream, "adopted") {
+				if stream == "adopted raw" { // so the device's Close may not record on it
+					s = got(c.Device.Adopt(s.Handle()))
+				} else if strings.HasPrefix(stream, "adopted") {
 					s = got(c.Device.Adopt(0))
 				}
 				gate := got(c.Device.AllocHost(8))

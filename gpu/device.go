@@ -54,6 +54,9 @@ type Device struct {
 
 	eventPoint atomic.Pointer[Point] // of all adopted events; nil before the first
 
+	losing   atomic.Pointer[error] // the driver's first fault, from a little before it ends the waits
+	borrowed atomic.Int32          // calls in the driver with a handle that its owner may then destroy
+
 	failure  atomic.Pointer[error] // the first of poisoning and closing
 	dead     chan struct{}         // closed once failure is set
 	failOnce sync.Once
@@ -87,7 +90,7 @@ func newDevice(r *reactor.Reactor, drv driver.Driver, o Options) (*Device, error
 	}
 	d.options, d.waits = o, wait.Group{
 		Name: d.String(), Loop: d.loop, Seats: o.Seats, MaxMarks: o.MaxMarks, HardwarePark: o.HardwarePark,
-		StallAfter: o.StallAfter, StuckAfter: o.StuckAfter, OnReport: o.OnReport, Awaited: d.watchdog.arm,
+		RecordsQueue: d.info.Driver == "hip", StallAfter: o.StallAfter, StuckAfter: o.StuckAfter, OnReport: o.OnReport, Awaited: d.watchdog.arm,
 	}
 	if d.watchdog.init(d); d.info.Bells {
 		d.waits.NewBell = drv.NewBell
@@ -156,7 +159,9 @@ func (d *Device) lost(cause error) error {
 // lose is Poison for a caller inside the limiter. It warns from elsewhere, since
 // OnWarning may close the device, which waits for all who are inside.
 func (d *Device) lose(cause error) {
-	err, virtual := d.lost(cause), d.loop.Virtual()
+	d.losing.CompareAndSwap(nil, new(d.lost(cause)))
+	d.awaitHandles()
+	err, virtual := *d.losing.Load(), d.loop.Virtual()
 	if virtual { // a goroutine would make it nondeterministic; this runs before the waits' callbacks
 		d.loop.Deliver(&loop.Waiter{Fn: func(error) {
 			if d.fail(err); errors.Is(d.Err(), err) {

@@ -110,7 +110,7 @@ func (s *Stream) record(e *wait.Estimator, described *wait.Description, fed bool
 	}
 	return s.track.Record(described, now, event, kind, func(seq uint64) (err error) {
 		if described == nil {
-			err = d.driver.RecordSync(s.handle, event, word, seq, fed)
+			err = s.borrow(func() error { return d.driver.RecordSync(s.handle, event, word, seq, fed) })
 		} else {
 			err = d.driver.Record(s.handle, event, word, seq)
 		}

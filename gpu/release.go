@@ -22,7 +22,7 @@ type owned struct {
 	words     []flagWord // spare
 	orphans   []orphan   // in the order in which they will be looked at
 
-	leak     bool // the GPU may touch memory at a time that we cannot know
+	unmarked bool // the end of some work can be found only by waiting for the whole device
 	released bool // the device is closed, and only host buffers are left
 }
 
@@ -139,7 +139,8 @@ func (d *Device) release(closed func()) {
 	for naps := 0; d.reclaim() && naps < 20 && !d.loop.Virtual(); naps++ {
 		time.Sleep(time.Millisecond)
 	}
-	if _, stops := d.driver.(driver.Collected); !stops && d.reclaim() {
+	o := &d.owned
+	if _, stops := d.driver.(driver.Collected); !stops && (d.reclaim() || o.unmarked) {
 		closed()
 		lingering.RLock()
 		defer lingering.RUnlock()
@@ -148,9 +149,9 @@ func (d *Device) release(closed func()) {
 			time.Sleep(nap)
 			lingering.RLock()
 		}
+		o.unmarked = o.unmarked && d.awaitAllWork() != nil
 	}
-	o := &d.owned
-	leak := o.leak || len(o.orphans) > 0 || d.checkWords() != nil
+	leak := o.unmarked || len(o.orphans) > 0 || d.checkWords() != nil
 	for _, orphan := range o.orphans {
 		orphan.spare()
 	}
@@ -168,6 +169,16 @@ func (d *Device) release(closed func()) {
 	o.released = true
 	d.mu.Unlock()
 	d.sweep()
+}
+
+// awaitAllWork frees a buffer, since that waits for every stream. Unlike a sync of the
+// context, it destroys no capture.
+func (d *Device) awaitAllWork() error {
+	addr, err := d.driver.Alloc(1)
+	if err != nil {
+		return err
+	}
+	return d.driver.Free(addr)
 }
 
 // checkWords fails if the device has flag words and is lost: a reset unmaps them.
@@ -293,21 +304,21 @@ func (s *Stream) dropSide(drv driver.Driver) error {
 	return drv.DestroyStream(s.side)
 }
 
-// keepOrphan keeps work that may still run. With an error its end cannot be known, so
-// that its word is never reused and the device's memory never freed.
+// keepOrphan keeps work that may still run. With an error no event tells its end,
+// so its word is never reused.
 func (d *Device) keepOrphan(left orphan, err error) {
 	if err != nil {
 		left.spare()
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.owned.leak = d.owned.leak || err != nil; err == nil {
+	if d.owned.unmarked = d.owned.unmarked || err != nil; err == nil {
 		d.owned.orphans = append(d.owned.orphans, left)
 	}
 }
 
-// reclaim takes back what closed streams are done with, and reports whether the rest is worth
-// waiting for. It stops at the second that still runs: so it is quick, and none holds up the others.
+// reclaim takes back what closed streams are done with, and reports whether there is
+// more. It stops at the second that still runs: so it is quick, and none holds up the others.
 func (d *Device) reclaim() bool {
 	o := &d.owned
 	d.mu.Lock()
@@ -327,7 +338,7 @@ func (d *Device) reclaim() bool {
 			o.words = append(o.words, next.word)
 		}
 	}
-	return len(o.orphans) > 0 && !o.leak
+	return len(o.orphans) > 0
 }
 
 // over reports whether an orphan's work is done, or went with its context.

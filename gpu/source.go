@@ -74,15 +74,18 @@ func (s *Stream) idle() (idle bool, err error) {
 	}
 	defer d.waits.Limiter.Leave(slot)
 	launches := s.launches.Load()
-	if s.kind == adoptedEvent {
-		// A handle that is no event fails at once, and harms nothing else.
-		if idle, err = d.driver.Query(s.event); err != nil && s.answered {
-			(*source)(s).unanswered(err)
+	err = s.borrow(func() (err error) {
+		if s.kind == adoptedEvent {
+			idle, err = d.driver.Query(s.event)
+		} else if idle, err = d.driver.QueryStream(s.handle); idle {
+			s.cover(launches)
 		}
-		s.answered = s.answered || err == nil
-	} else if idle, err = d.driver.QueryStream(s.handle); idle {
-		s.cover(launches)
+		return err
+	})
+	if s.kind == adoptedEvent && err != nil && s.answered { // a handle that is no event fails at once, and harms nothing else
+		(*source)(s).unanswered(err)
 	}
+	s.answered = s.answered || err == nil
 	return idle && err == nil, d.checked(err)
 }
 

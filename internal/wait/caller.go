@@ -147,7 +147,9 @@ func (t *Track) beginWait(seq uint64, done <-chan struct{}, deadline, now int64)
 			return nil, false, err
 		}
 	}
-	t.pending(seq).add(c)
+	if t.pending(seq).add(c); c.firm() {
+		t.firm++
+	}
 	if cursor := &t.cursors[set.kind]; cursor.add(seq, set, now) {
 		// Looking at once saves waking the set's thread, but no earlier wait may depend on it.
 		if looks = !hangs && cursor.waits == 1; !looks {
@@ -156,6 +158,8 @@ func (t *Track) beginWait(seq uint64, done <-chan struct{}, deadline, now int64)
 	}
 	return c, looks, nil
 }
+
+func (c *blockedCaller) firm() bool { return c.done == nil && c.deadline == sys.Never }
 
 func (c *blockedCaller) cursor() *cursor {
 	if c.seat == nil {
@@ -271,6 +275,9 @@ func (c *blockedCaller) leave() (ended bool, owed report, err error) {
 	if ended, err = c.ended.Load(), c.err; !ended {
 		t.pending(c.seq).remove(c)
 		c.cursor().cancel(c.seq)
+	}
+	if c.firm() {
+		t.firm--
 	}
 	if c.seat != nil {
 		c.seat.leave(c)

@@ -49,8 +49,9 @@ const (
 	// With so many abandoned marks, a new one takes the place of the last if that is one too.
 	mostAbandoned = 8
 
-	// A record may take a place in the stream's queue. So once so many were wasted, a wait
-	// gets one only when it has lasted a while, which doubles with every few more.
+	// Waits that overlap leave abandoned marks in the middle, and on HIP each record takes a
+	// place in the stream's queue. Once there are so many of either, a wait gets a record
+	// only when it has lasted a while, which doubles with every few more.
 	mostWasted = 64
 
 	// A stream that may be kept fed gets an event at once for so many waits.
@@ -232,7 +233,10 @@ func (t *Track) wantsEvent() bool {
 // putOff reports whether the open mark is still too young for a record that may be wasted.
 // One that follows the stream's own launches is not: it says when their memory is free.
 func (t *Track) putOff() bool {
-	m, over := t.pending(t.last), t.Peers.wasted.Load()-mostWasted
+	m, over := t.pending(t.last), t.abandoned-mostWasted
+	if t.group.RecordsQueue {
+		over = int(t.Peers.wasted.Load()) - mostWasted
+	}
 	return over >= 0 && t.Kind != PerThread && m.LaunchedAt == 0 && t.group.Loop.Now()-m.recordedAt < surelyDoubted<<min(over/4, 20)
 }
 

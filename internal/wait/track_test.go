@@ -279,6 +279,7 @@ func TestACaptureRefusesANewWaitAndOutlastsNoOldOne(t *testing.T) {
 func TestWaitsThatAreGivenUpLeaveFewMarksAndRecords(t *testing.T) {
 	for _, kind := range []Kind{Stream, PerThread, Event, Context} {
 		_, g := newGroup(t, false, 0)
+		g.RecordsQueue = true
 		f := newFake(g, kind)
 		finish := f.work()
 		for range 1000 {

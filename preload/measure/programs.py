@@ -88,6 +88,7 @@ def shared_stream() -> Turn:
 
 def decode() -> Turn:
     """A compiled step of about 0.7 ms, whose token is read back."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool of compilers would still be starting during the turns
     import torch
 
     torch.manual_seed(1)

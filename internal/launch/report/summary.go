@@ -115,7 +115,7 @@ func saving(s watch.State, span time.Duration, run Run) string {
 	switch {
 	case cores(saved) >= little || saved > s.CpuNs:
 		return fmt.Sprintf("sleeping saved %s (%.2f cores)", seconds(saved), cores(saved))
-	case blocked && 2*s.CpuNs < s.WaitedNs && 8*unserved < s.WaitedNs:
+	case blocked && 2*(s.CpuNs+uint64(s.Queued+s.Throttled)) < s.WaitedNs && 8*unserved < s.WaitedNs:
 		return "they were blocking ones already, and were left alone"
 	case 2*unserved > s.CpuNs && (!yielded || cores(unserved) >= little):
 		return "nothing could be saved, since this driver did not call sched_yield in them, which is where gpuring sleeps (see gpuring doctor)"

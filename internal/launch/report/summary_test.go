@@ -49,6 +49,7 @@ func TestSummarySaysWhyLittleWasSaved(t *testing.T) {
 		"too short or too irregular":                {state: run(9000, 100, 8900)},
 		"that is the most (0.89 cores)":             {run(9000, 0, 8900), true},
 		"blocking ones already":                     {state: run(9000, 0, 100, func(s *watch.State) { s.Seen |= shared.SeenBlocking })},
+		"nothing to save\nqueued for a core":        {state: run(100, 0, 40, func(s *watch.State) { s.Seen, s.Queued = s.Seen|shared.SeenBlocking, 3*time.Second })},
 		"this driver did not call sched_yield":      {run(9000, 0, 8900, func(s *watch.State) { s.UnservedNs = s.CpuNs }), true},
 		"none was saved\nspun for 9.00 s":           {state: run(0, 0, 0, func(s *watch.State) { s.PolledNs = 9000 * ms })},
 		"throttled by a CPU quota for 5.00 s":       {state: run(3000, 2000, 1000, func(s *watch.State) { s.Throttled = 5 * time.Second })},

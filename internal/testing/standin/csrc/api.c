@@ -385,6 +385,7 @@ EXPORT int NAME(cuModuleLoadData, hipModuleLoadData)(handle *h, const void *imag
 EXPORT int NAME(cuModuleUnload, hipModuleUnload)(handle h) {
   ENTER(NEED_HEALTH);
   FIND(module, m, MODULE, h);
+  if (!HIP) TRY(wait_for_context(m->object.context));
   m->object.live = 0;
   return OK;
 }

@@ -172,6 +172,12 @@ static void run(stream *s, const op *o) {
   pthread_cond_broadcast(&changed);
 }
 
+// On CUDA the record of a plain event only notes how far the stream's work goes.
+static int takes_place(const op *o) {
+  enum { BLOCKING_SYNC = 1, NO_TIMING = 2 };
+  return HIP || (o->kind == OP_RECORD ? (((event *)o->ref)->flags & (BLOCKING_SYNC | NO_TIMING)) != NO_TIMING : o->kind != OP_WAIT);
+}
+
 static void *serve(void *arg) {
   stream *s = arg;
   prctl(PR_SET_NAME, "standin");
@@ -180,6 +186,7 @@ static void *serve(void *arg) {
   for (;;) {
     if (running(s)) {
       run(s, s->work.head);
+      s->places -= takes_place(s->work.head);
       pop(&s->work);
     } else if (s->object.live && !device_of(s)->status) {
       pthread_cond_wait(&s->wake, &lock);
@@ -219,6 +226,7 @@ int follow(stream *s, stream *other) {
   if (!s->has_thread) TRY(start_thread(s));
   s->queued++;
   append(&s->work, (op){.kind = OP_WAIT, .ref = other, .args = {other->queued}});
+  s->places += takes_place(s->work.tail);
   return pthread_cond_signal(&s->wake);
 }
 
@@ -244,7 +252,7 @@ static void spin(const stream *s, uint64_t count, int yields) {
   pthread_mutex_lock(&lock);
 }
 
-static int has_room(const stream *s) { return !running(s) || s->queued - s->retired < QUEUE_DEPTH; }
+static int has_room(const stream *s) { return !running(s) || s->places < QUEUE_DEPTH; }
 
 int submit(stream *s, op o) {
   if (s->capture == CAPTURE_BROKEN) return CAPTURE_INVALIDATED;
@@ -256,7 +264,7 @@ int submit(stream *s, op o) {
     }
     return OK;
   }
-  if (!has_room(s)) {
+  if ((takes_place(&o) || s->full) && !has_room(s)) {
     hold(s->object.context, &s->full, 1);
     while (!has_room(s)) spin(s, s->retired + 1, !HIP);
     hold(s->object.context, &s->full, -1);
@@ -278,6 +286,7 @@ int submit(stream *s, op o) {
     run(s, &o);
   } else {
     append(&s->work, o);
+    s->places += takes_place(&o);
     if (s->queued == s->retired + 1) pthread_cond_signal(&s->wake);
   }
   return OK;
