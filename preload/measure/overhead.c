@@ -16,11 +16,13 @@ enum { ROUNDS = 1001, LONG_RUN = 512 };
 struct api {
   int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, void **);
   int (*stream_sync)(void *), (*event_sync)(void *), (*context_sync)(void), (*record)(void *, void *);
+  int (*read_back)(void *, void *, size_t);
 };
 
 static const char ptx[] = ".version 6.0\n.target sm_50\n.address_size 64\n.visible .entry nothing() { ret; }\n";
 static struct api own, hooked;
-static void *stream, *event, *kernel;
+static void *stream, *event, *kernel, *memory;
+static char pageable[64 << 10];
 
 static void check(int status, const char *what) {
   if (!status) return;
@@ -87,6 +89,12 @@ static double round_trip(const struct api *api) {
   return now() - start;
 }
 
+static double readback(const struct api *api) {
+  double start = now();
+  CHECK(api->read_back(pageable, memory, sizeof pageable));
+  return now() - start;
+}
+
 static int by_value(const void *a, const void *b) { return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b); }
 
 static void compare(const char *name, double (*time)(const struct api *), int rounds) {
@@ -115,7 +123,7 @@ static void *unhooked(void *driver, const char *symbol) {
 
 static struct api bind(void *(*find)(void *, const char *), void *driver) {
   return (struct api){find(driver, "cuLaunchKernel"), find(driver, "cuStreamSynchronize"), find(driver, "cuEventSynchronize"),
-                      find(driver, "cuCtxSynchronize"), find(driver, "cuEventRecord")};
+                      find(driver, "cuCtxSynchronize"), find(driver, "cuEventRecord"), find(driver, "cuMemcpyDtoH_v2")};
 }
 
 int main(void) {
@@ -133,6 +141,7 @@ int main(void) {
   CALL(cuModuleGetFunction, (void **, void *, const char *), &kernel, module, "nothing");
   CALL(cuStreamCreate, (void **, unsigned), &stream, 1);
   CALL(cuEventCreate, (void **, unsigned), &event, 2);
+  CALL(cuMemAlloc_v2, (void **, size_t), &memory, sizeof pageable);
 
   puts("| call | plain, µs | added, µs |\n|---|---|---|");
   compare("a launch", launches, ROUNDS / 10);
@@ -142,4 +151,5 @@ int main(void) {
   compare("the same, of a context", finished_context, ROUNDS);
   compare("the same, of an event", finished_event, ROUNDS);
   compare("an empty kernel and its sync", round_trip, ROUNDS);
+  compare("a 64 KiB readback", readback, ROUNDS);
 }
