@@ -171,8 +171,8 @@ func (d *Device) release(closed func()) {
 	d.sweep()
 }
 
-// awaitAllWork frees a buffer, since that waits for every stream. Unlike a sync of the
-// context, it destroys no capture.
+// awaitAllWork frees a buffer, since that waits for every stream of the context, and
+// unlike its sync destroys no capture. A free also waits for another context's copy of its memory.
 func (d *Device) awaitAllWork() error {
 	addr, err := d.driver.Alloc(1)
 	if err != nil {

@@ -122,7 +122,7 @@ struct stream {
   pthread_cond_t wake;
   queue work;
   uint64_t queued, retired;
-  int places; // that its work takes in the queue
+  int places, blocking_records; // that its work takes in the queue, and has among that
   int capture, capture_mode;
   pthread_t capturer;
   queue captured;

@@ -8,7 +8,7 @@
 
 #include "core.h"
 
-enum { QUEUE_DEPTH = 1021, GATE_LOOK_NS = 100000 };
+enum { QUEUE_DEPTH = 1021, MOST_BLOCKING_RECORDS = 56, GATE_LOOK_NS = 100000 };
 enum { BUSY, GATE, FAULT, COUNT, REDUCE, BLEND, LEAKY };
 
 const char *const kernel_names[KERNELS] = {"busy", "gate", "fault", "count", "reduce", "blend", "leaky"};
@@ -172,10 +172,18 @@ static void run(stream *s, const op *o) {
   pthread_cond_broadcast(&changed);
 }
 
+enum { BLOCKING_SYNC = 1, NO_TIMING = 2 };
+
+static int is_blocking_record(const op *o) { return !HIP && o->kind == OP_RECORD && ((event *)o->ref)->flags & BLOCKING_SYNC; }
+
 // On CUDA the record of a plain event only notes how far the stream's work goes.
 static int takes_place(const op *o) {
-  enum { BLOCKING_SYNC = 1, NO_TIMING = 2 };
-  return HIP || (o->kind == OP_RECORD ? (((event *)o->ref)->flags & (BLOCKING_SYNC | NO_TIMING)) != NO_TIMING : o->kind != OP_WAIT);
+  return HIP || is_blocking_record(o) || (o->kind == OP_RECORD ? !(((event *)o->ref)->flags & NO_TIMING) : o->kind != OP_WAIT);
+}
+
+static void count_places(stream *s, const op *o, int more) {
+  s->places += more * takes_place(o);
+  s->blocking_records += more * is_blocking_record(o);
 }
 
 static void *serve(void *arg) {
@@ -186,7 +194,7 @@ static void *serve(void *arg) {
   for (;;) {
     if (running(s)) {
       run(s, s->work.head);
-      s->places -= takes_place(s->work.head);
+      count_places(s, s->work.head, -1);
       pop(&s->work);
     } else if (s->object.live && !device_of(s)->status) {
       pthread_cond_wait(&s->wake, &lock);
@@ -226,7 +234,7 @@ int follow(stream *s, stream *other) {
   if (!s->has_thread) TRY(start_thread(s));
   s->queued++;
   append(&s->work, (op){.kind = OP_WAIT, .ref = other, .args = {other->queued}});
-  s->places += takes_place(s->work.tail);
+  count_places(s, s->work.tail, 1);
   return pthread_cond_signal(&s->wake);
 }
 
@@ -252,7 +260,9 @@ static void spin(const stream *s, uint64_t count, int yields) {
   pthread_mutex_lock(&lock);
 }
 
-static int has_room(const stream *s) { return !running(s) || s->places < QUEUE_DEPTH; }
+static int has_room(const stream *s, const op *o) {
+  return !running(s) || (s->places < QUEUE_DEPTH && !(is_blocking_record(o) && s->blocking_records >= MOST_BLOCKING_RECORDS));
+}
 
 int submit(stream *s, op o) {
   if (s->capture == CAPTURE_BROKEN) return CAPTURE_INVALIDATED;
@@ -264,9 +274,9 @@ int submit(stream *s, op o) {
     }
     return OK;
   }
-  if ((takes_place(&o) || s->full) && !has_room(s)) {
+  if ((takes_place(&o) || s->full) && !has_room(s, &o)) {
     hold(s->object.context, &s->full, 1);
-    while (!has_room(s)) spin(s, s->retired + 1, !HIP);
+    while (!has_room(s, &o)) spin(s, s->retired + 1, !HIP);
     hold(s->object.context, &s->full, -1);
   }
   TRY(device_of(s)->status);
@@ -286,7 +296,7 @@ int submit(stream *s, op o) {
     run(s, &o);
   } else {
     append(&s->work, o);
-    s->places += takes_place(&o);
+    count_places(s, &o, 1);
     if (s->queued == s->retired + 1) pthread_cond_signal(&s->wake);
   }
   return OK;
