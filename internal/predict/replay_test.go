@@ -87,11 +87,13 @@ func TestOneVeryLongWaitIsForgottenWithinFiftyWaits(t *testing.T) {
 // Where nothing spins, no look falls just before the end unless the rule seeks one.
 func TestWorkThatGetsShorterIsFollowedWithoutSpinning(t *testing.T) {
 	for _, c := range []predict.Conditions{{Streams: 1}, {Streams: 64, MaySpin: true}} {
-		h := newVirtualHost(t, "auto")
-		h.conditions.Streams, h.conditions.MaySpin = c.Streams, c.MaySpin
-		h.run(steady(100, 2500*us))
-		h.run(steady(49, 1500*us))
-		require.Less(t, h.run(steady(50, 1500*us)).p99(), 100*us, "%+v", c)
+		for shorter := 1000 * us; shorter <= 2000*us; shorter += 50 * us {
+			h := newVirtualHost(t, "auto")
+			h.conditions.Streams, h.conditions.MaySpin = c.Streams, c.MaySpin
+			h.run(steady(100, 2500*us))
+			h.run(steady(49, shorter))
+			require.Less(t, h.run(steady(50, shorter)).p99(), 100*us, "%v, %+v", shorter, c)
+		}
 	}
 }
 
