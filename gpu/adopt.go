@@ -2,7 +2,6 @@ package gpu
 
 import (
 	"cmp"
-	"time"
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
@@ -28,7 +27,8 @@ var errTakesNoWork = errs.New(gpuring.ErrInvalid, "a stream from AdoptEvent or A
 // its raw handle. The handle is used only during a call on the stream or a wait for one
 // of its marks, so the owner may destroy its stream at any other time, after a timeout too.
 // Only work that is queued through the Stream needs a mark, or Close, before that.
-// Poison, or a Close, ends waits even in a hung driver: then keep it until Close has returned.
+// Poison and Close end waits even in a hung driver, as a fault does after StuckAfter: then
+// keep it until Close has returned.
 //
 // 0 and 1 are the default stream, and 2 is the per-thread one, which needs a caller
 // that has locked its thread. They are those of the thread's current context if that
@@ -49,7 +49,7 @@ func (d *Device) Adopt(raw uintptr) (*Stream, error) {
 // recorded is done. If it is recorded again, its pending marks follow the new record.
 //
 // The event is queried only during a call or a wait, so it may be destroyed at any other
-// time. After Poison or a Close, keep it until Close has returned.
+// time. The exceptions are those of Adopt.
 // All adopted events of a device share one point, for marks that name none.
 func (d *Device) AdoptEvent(raw uintptr) (*Stream, error) {
 	return d.addStream(adoptedEvent, func(s *Stream) (err error) {
@@ -95,23 +95,20 @@ func (s *Stream) check() error {
 	return nil
 }
 
-// borrow makes a driver call with the stream's handle on behalf of a wait. The owner
-// may destroy that as soon as a fault has ended the wait, so the fault waits for the call.
+// borrow makes a driver call that may use the stream's handle, on behalf of a wait. The owner may
+// destroy that as soon as a fault has ended the wait, so the last such call is what ends it.
 func (s *Stream) borrow(call func() error) error {
 	if s.track.Lender == nil {
 		return call()
 	}
-	s.dev.borrowed.Add(1)
-	defer s.dev.borrowed.Add(-1)
-	if err := s.dev.losing.Load(); err != nil {
-		return *err
+	s.borrowed.Add(1)
+	defer func() {
+		if s.borrowed.Add(-1) == 0 && s.dev.Err() != nil {
+			s.track.Fail(s.dev.Err())
+		}
+	}()
+	if err := s.dev.Err(); err != nil {
+		return err
 	}
 	return call()
-}
-
-// awaitHandles is brief, since after a fault even a call that was blocked returns, unless the driver is stuck.
-func (d *Device) awaitHandles() {
-	for end := time.Now().Add(d.options.StuckAfter); d.borrowed.Load() > 0 && d.Err() == nil && time.Now().Before(end); {
-		time.Sleep(time.Millisecond)
-	}
 }

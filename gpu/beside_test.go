@@ -2,7 +2,8 @@ package gpu_test
 
 import (
 	"context"
-	"slices"
+	"errors"
+	"fmt"
 	"testing"
 	"time"
 
@@ -13,6 +14,7 @@ import (
 	"github.com/gpuring/gpuring/internal/driver/kernels"
 	"github.com/gpuring/gpuring/internal/testing/rig"
 	"github.com/gpuring/gpuring/internal/wait"
+	"github.com/gpuring/gpuring/plan"
 )
 
 // These tests are about what else goes on while a helper is held up, or after many waits were given up.
@@ -139,38 +141,45 @@ func TestALaterWaitCoversNothingThatFollowsHoweverManyWereGivenUp(t *testing.T) 
 	})
 }
 
-func TestAnUntimedWaitWhoseEventLagsEndsBesideACopy(t *testing.T) {
+func TestAnUntimedWaitForAMarkEndsBesideAFullQueue(t *testing.T) {
 	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
 		c.needsCUDA()
-		p, other := c.program(), c.Stream()
-		var memory uint64
-		p.thread.Do(func() { require.NoError(t, p.engine.Call("cuMemAlloc_v2", &memory, 8)) })
-		opens, openOther := slices.Clone(p.opens), c.Gate(other)
-		raw, open := lags["behind the default stream"](p)
-		m := c.Mark(got(c.Device.Adopt(raw)))
-		copied := inBackground(func() (err error) {
-			p.thread.Do(func() { err = p.engine.Call("cuMemcpyAsync", new(uint64), memory, 8, other.Handle()) })
-			return err
-		})
-		rig.Eventually(t, "the copy waited", func() bool { return c.Control == nil || c.Control.Holding() > 0 })
+		owner := c.Stream()
+		open, m := c.Gate(owner), c.Mark(got(c.Device.Adopt(owner.Handle())))
+		defer c.Obstruct(owner, rig.FullQueue)()
 		result := inBackground(func() error { return m.Wait(context.Background()) })
 		rig.Eventually(t, "the wait had lasted", func() bool { return c.Device.Stats().OldestWait > 50*time.Millisecond })
 		open()
 		require.NoError(t, rig.Receive(t, result))
-		require.Empty(t, copied)
-		for _, open := range append(opens, openOther) {
-			open()
-		}
-		require.NoError(t, rig.Receive(t, copied))
-		p.thread.Do(func() { require.NoError(t, p.engine.Call("cuMemFree_v2", memory)) })
 	})
 }
 
+func TestWaitsThatAreGivenUpFillNoQueueUnderAnyPlan(t *testing.T) {
+	for _, park := range []string{"auto", "poll", "flag", "bell", "block"} {
+		t.Run(park, func(t *testing.T) {
+			eachScene(t, gpu.Options{Plan: plan.MustParse(park)}, func(t *testing.T, c *scene) {
+				s := c.Stream()
+				require.NoError(t, c.markAndWait(s))
+				defer c.Gate(s)()
+				gone, cancel := context.WithCancel(context.Background())
+				cancel()
+				require.NoError(t, rig.Receive(t, inBackground(func() error {
+					for range 1500 { // more than the stream's queue holds
+						if err := syncs["later"](gone, s); !errors.Is(err, gpuring.ErrCancelled) {
+							return fmt.Errorf("the wait was not cancelled: %w", err)
+						}
+					}
+					return s.Launch(c.Kernel(kernels.Busy), gpu.Shape{}, uint64(0), uint64(0), uint64(0))
+				})))
+			})
+		})
+	}
+}
+
 func TestAFaultEndsNoWaitWhileACallHasItsRawHandle(t *testing.T) {
-	for _, driver := range []string{"answers", "is stuck"} {
+	for driver, stuckAfter := range map[string]time.Duration{"answers": time.Hour, "is given up": time.Hour, "is stuck": 100 * time.Millisecond} {
 		t.Run(driver, func(t *testing.T) {
-			o := gpu.Options{StuckAfter: map[string]time.Duration{"answers": time.Hour, "is stuck": 100 * time.Millisecond}[driver]}
-			rig.EachInjectable(t, inWays(everyWay[:1], o, func(t *testing.T, c *scene) {
+			rig.EachInjectable(t, inWays(everyWay[:1], gpu.Options{StuckAfter: stuckAfter}, func(t *testing.T, c *scene) {
 				c.needsCUDA()
 				p := c.program()
 				raw := p.stream(nonBlocking)
@@ -181,14 +190,19 @@ func TestAFaultEndsNoWaitWhileACallHasItsRawHandle(t *testing.T) {
 				result := inBackground(func() error { return s.Sync(rig.Context(t)) })
 				rig.Eventually(t, "the helper was in the driver", func() bool { return c.Control.Hung("cuStreamQuery") > 0 })
 				c.Control.Fault(0, 700)
-				met := inBackground(func() error { _, err := c.Device.NewStream(); return err })
-				if driver == "answers" {
-					rig.UntilStack(t, "the fault waited", "(*Device).awaitHandles(")
-					require.Empty(t, result)
+				_, err := c.Device.NewStream()
+				requireCode(t, gpuring.ErrDeviceLost, err)
+				if driver != "is stuck" {
+					require.NoError(t, core.Track(s).Err())
+				}
+				switch driver {
+				case "answers":
 					c.Control.Unhang("cuStreamQuery")
+				case "is given up":
+					c.Device.Poison(errors.New("no patience"))
 				}
 				requireCode(t, gpuring.ErrDeviceLost, rig.Receive(t, result))
-				require.Error(t, rig.Receive(t, met))
+				require.Error(t, core.Track(s).Err())
 			}))
 		})
 	}

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
@@ -53,9 +54,6 @@ type Device struct {
 	adopted atomic.Int32
 
 	eventPoint atomic.Pointer[Point] // of all adopted events; nil before the first
-
-	losing   atomic.Pointer[error] // the driver's first fault, from a little before it ends the waits
-	borrowed atomic.Int32          // calls in the driver with a handle that its owner may then destroy
 
 	failure  atomic.Pointer[error] // the first of poisoning and closing
 	dead     chan struct{}         // closed once failure is set
@@ -147,7 +145,7 @@ func (d *Device) Poison(cause error) {
 	if cause == nil {
 		cause = errors.New("poisoned with no cause given")
 	}
-	if err := d.lost(cause); d.fail(err) {
+	if err := d.lost(cause); d.fail(err, false) {
 		d.loop.Warn(err)
 	}
 }
@@ -159,33 +157,40 @@ func (d *Device) lost(cause error) error {
 // lose is Poison for a caller inside the limiter. It warns from elsewhere, since
 // OnWarning may close the device, which waits for all who are inside.
 func (d *Device) lose(cause error) {
-	d.losing.CompareAndSwap(nil, new(d.lost(cause)))
-	d.awaitHandles()
-	err, virtual := *d.losing.Load(), d.loop.Virtual()
+	err, virtual := d.lost(cause), d.loop.Virtual()
 	if virtual { // a goroutine would make it nondeterministic; this runs before the waits' callbacks
 		d.loop.Deliver(&loop.Waiter{Fn: func(error) {
-			if d.fail(err); errors.Is(d.Err(), err) {
+			if d.fail(err, true); errors.Is(d.Err(), err) {
 				d.loop.Warn(err)
 			}
 		}}, nil)
 	}
-	if d.fail(err) && !virtual {
+	if d.fail(err, true) && !virtual {
 		go d.loop.Warn(err)
 	}
 }
 
-// fail ends every wait with err, unless the device has failed before. Either
-// way all waits have their results when it returns.
-func (d *Device) fail(err error) (first bool) {
+// fail ends every wait with err, or with the device's earlier failure. When it returns all
+// have their results, except, if it is patient, those of a stream whose handle is borrowed.
+func (d *Device) fail(err error, patient bool) (first bool) {
 	d.failOnce.Do(func() {
 		first = true
 		d.failure.Store(&err)
 		close(d.dead)
 		for _, s := range d.allStreams() {
-			s.track.Fail(err)
+			if s.borrowed.Load() == 0 {
+				s.track.Fail(err)
+			} else if patient { // after a fault even a call that was blocked returns, unless the driver is stuck
+				time.AfterFunc(d.options.StuckAfter, func() { s.track.Fail(err) })
+			}
 		}
 		d.watchdog.stop()
 	})
+	if !patient {
+		for _, s := range d.allStreams() {
+			s.track.Fail(d.Err())
+		}
+	}
 	return first
 }
 
@@ -214,7 +219,7 @@ func (d *Device) Close(ctx context.Context) error {
 
 func (d *Device) shut() <-chan struct{} {
 	d.shutOnce.Do(func() {
-		d.fail(errDeviceClosed)
+		d.fail(errDeviceClosed, false)
 		d.waits.LeaveLoop() // now, because the loop may close its eventfd next
 		go d.release(sync.OnceFunc(func() {
 			d.loop.Detach((*part)(d))

@@ -264,6 +264,7 @@ func (s *Stream) retire(own bool) {
 	case !matters || marked:
 		left.worded = new(s.worded)
 	case s.track.Lender != nil && (open || !own):
+		d.keepOrphan(orphan{spare: func() {}, word: s.word, worded: new(s.worded)}, nil)
 		err = errStreamClosed // its owner may have destroyed it
 	default:
 		if left.end, err = d.spareEvent(driver.PlainEvent); err == nil {

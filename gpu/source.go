@@ -33,11 +33,14 @@ func (s *Stream) initTrack() {
 	t.Init(&s.dev.waits)
 }
 
-func (s *source) Done(e driver.Event) (bool, error) {
+func (s *source) Done(e driver.Event) (done bool, err error) {
 	if e == 0 {
 		return (*Stream)(s).idle()
 	}
-	done, err := s.dev.driver.Query(e)
+	err = (*Stream)(s).borrow(func() (err error) { // on HIP this reads the event's stream
+		done, err = s.dev.driver.Query(e)
+		return err
+	})
 	if err != nil {
 		s.unanswered(err)
 	}

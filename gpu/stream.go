@@ -38,6 +38,8 @@ type Stream struct {
 	asking   chan struct{}
 	answered bool // its holder's: the program's event has been queried
 
+	borrowed atomic.Int32 // calls under way in borrow
+
 	sided  atomic.Bool // side is counted among the device's streams
 	sideMu sync.Mutex
 	side   driver.Stream // carries the bells; 0 until there is one

@@ -147,9 +147,7 @@ func (t *Track) beginWait(seq uint64, done <-chan struct{}, deadline, now int64)
 			return nil, false, err
 		}
 	}
-	if t.pending(seq).add(c); c.firm() {
-		t.firm++
-	}
+	t.pending(seq).add(c)
 	if cursor := &t.cursors[set.kind]; cursor.add(seq, set, now) {
 		// Looking at once saves waking the set's thread, but no earlier wait may depend on it.
 		if looks = !hangs && cursor.waits == 1; !looks {
@@ -158,8 +156,6 @@ func (t *Track) beginWait(seq uint64, done <-chan struct{}, deadline, now int64)
 	}
 	return c, looks, nil
 }
-
-func (c *blockedCaller) firm() bool { return c.done == nil && c.deadline == sys.Never }
 
 func (c *blockedCaller) cursor() *cursor {
 	if c.seat == nil {
@@ -275,9 +271,6 @@ func (c *blockedCaller) leave() (ended bool, owed report, err error) {
 	if ended, err = c.ended.Load(), c.err; !ended {
 		t.pending(c.seq).remove(c)
 		c.cursor().cancel(c.seq)
-	}
-	if c.firm() {
-		t.firm--
 	}
 	if c.seat != nil {
 		c.seat.leave(c)

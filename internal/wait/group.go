@@ -21,7 +21,7 @@ type Group struct {
 	Loop                   *loop.Loop
 	Seats, MaxMarks        int
 	HardwarePark           bool
-	RecordsQueue           bool // a record takes a place in its stream's queue
+	RecordsQueue           bool // even a plain record takes a place in its stream's queue
 	StallAfter, StuckAfter time.Duration
 	OnReport               func(point string, r plan.Report)
 	NewBell                func(eventFD int) (driver.Bell, error) // nil if there are none

@@ -35,7 +35,6 @@ type handover struct {
 	lags                  bool   // the stream was idle before the last mark's event was seen done
 
 	uses   int
-	firm   int  // blocked callers that nothing but their mark's end can make leave
 	missed bool // a mark was not ended because of a use
 	kept   bool // the owner keeps the stream alive during a use, so a wait need not stay
 
@@ -73,8 +72,8 @@ func (t *Track) help() {
 	defer t.mu.Unlock()
 	defer t.changed.Broadcast()
 	// A mark that has its event ends without a query, which may block: so Clear comes first,
-	// unless no wait that is given up would have to stay for the query.
-	unhurried := t.Lender != nil && !t.kept && t.firm == 0 && (!t.isOpen(t.last) || !t.begun || t.pending(t.last).abandoned)
+	// unless a wait that is given up need not stay for the query.
+	unhurried := t.Lender != nil && !t.kept && (!t.isOpen(t.last) || !t.begun || t.pending(t.last).abandoned)
 	if t.askingAt = sys.Now(); !unhurried {
 		t.ask(nil)
 	}

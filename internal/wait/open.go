@@ -49,10 +49,10 @@ const (
 	// With so many abandoned marks, a new one takes the place of the last if that is one too.
 	mostAbandoned = 8
 
-	// Waits that overlap leave abandoned marks in the middle, and on HIP each record takes a
-	// place in the stream's queue. Once there are so many of either, a wait gets a record
-	// only when it has lasted a while, which doubles with every few more.
-	mostWasted = 64
+	// Waits that overlap leave abandoned marks in the middle, and some records take a place
+	// in the stream's queue, which has 56 for blocking events. Once there are so many of either,
+	// a wait gets a record only when it has lasted a while, which doubles with every few more.
+	mostWasted = 32
 
 	// A stream that may be kept fed gets an event at once for so many waits.
 	promptWaits = 16
@@ -234,7 +234,7 @@ func (t *Track) wantsEvent() bool {
 // One that follows the stream's own launches is not: it says when their memory is free.
 func (t *Track) putOff() bool {
 	m, over := t.pending(t.last), t.abandoned-mostWasted
-	if t.group.RecordsQueue {
+	if t.group.RecordsQueue || m.Band.Park == plan.Flag || m.Band.Park == plan.Block {
 		over = int(t.Peers.wasted.Load()) - mostWasted
 	}
 	return over >= 0 && t.Kind != PerThread && m.LaunchedAt == 0 && t.group.Loop.Now()-m.recordedAt < surelyDoubted<<min(over/4, 20)
