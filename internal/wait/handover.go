@@ -83,9 +83,10 @@ func (t *Track) help() {
 	if t.recordingAt = sys.Now(); t.group.overdue.Load() > 0 {
 		t.changed.Broadcast()
 	}
-	if t.Lender != nil {
+	// A launch that has just found room in a full queue is about to wait for it again.
+	for t.Lender != nil && t.clear() && unhurried && t.watched() && !t.wantsEvent() {
 		t.mu.Unlock()
-		t.Lender.Clear()
+		time.Sleep(time.Millisecond)
 		t.mu.Lock()
 	}
 	if unhurried {
@@ -99,6 +100,15 @@ func (t *Track) help() {
 }
 
 // The rest needs Track.mu, and most of it lets go of that meanwhile.
+
+// clear calls Lender.Clear, and reports whether that was held up.
+func (t *Track) clear() bool {
+	t.mu.Unlock()
+	defer t.mu.Lock()
+	began := t.group.Loop.Now()
+	t.Lender.Clear()
+	return t.group.Loop.Now()-began > int64(time.Millisecond)
+}
 
 // handOver has an open mark made by a helper. It returns once that is done, or the helper
 // has been in the driver for long. The time that it takes to start does not count.
