@@ -2,6 +2,7 @@ package gpu
 
 import (
 	"cmp"
+	"time"
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/errs"
@@ -111,4 +112,13 @@ func (s *Stream) borrow(call func() error) error {
 		return err
 	}
 	return call()
+}
+
+// failIfStuck bounds the wait for borrow. After a fault even a call that was blocked returns, unless the driver is stuck.
+func (s *Stream) failIfStuck(err error) {
+	select {
+	case <-s.track.Failed():
+	case <-time.After(s.dev.options.StuckAfter):
+		s.track.Fail(err)
+	}
 }

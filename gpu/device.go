@@ -8,7 +8,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/internal/driver"
@@ -180,8 +179,8 @@ func (d *Device) fail(err error, patient bool) (first bool) {
 		for _, s := range d.allStreams() {
 			if s.borrowed.Load() == 0 {
 				s.track.Fail(err)
-			} else if patient { // after a fault even a call that was blocked returns, unless the driver is stuck
-				time.AfterFunc(d.options.StuckAfter, func() { s.track.Fail(err) })
+			} else if patient {
+				go s.failIfStuck(err)
 			}
 		}
 		d.watchdog.stop()
