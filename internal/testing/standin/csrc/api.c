@@ -4,7 +4,7 @@
 
 #include "core.h"
 
-enum { STREAM_NON_BLOCKING = 1, EVENT_BLOCKING = 1, EVENT_NO_TIMING = 2, JUNK = 0xa5, JUNK_BYTES = 1 << 20 };
+enum { STREAM_NON_BLOCKING = 1, JUNK = 0xa5, JUNK_BYTES = 1 << 20 };
 
 static const size_t largest_block = (size_t)4 << 30;
 

@@ -52,6 +52,7 @@ enum { OK, STATUSES(X) };
 enum { DEVICES = 2, CONTEXT_DEPTH = 16, KERNELS = 7, KERNEL_ARGS = 4 };
 enum { MODE_GLOBAL, MODE_THREAD_LOCAL, MODE_RELAXED };
 enum { SCHEDULE_YIELD = 2, SCHEDULE_BLOCKING = 4, SCHEDULE = 7 }; // bits of a context's flags
+enum { EVENT_BLOCKING = 1, EVENT_NO_TIMING = 2 };
 enum { CAPTURE_NONE, CAPTURE_ACTIVE, CAPTURE_BROKEN };
 
 typedef uintptr_t handle;

@@ -172,13 +172,11 @@ static void run(stream *s, const op *o) {
   pthread_cond_broadcast(&changed);
 }
 
-enum { BLOCKING_SYNC = 1, NO_TIMING = 2 };
-
-static int is_blocking_record(const op *o) { return !HIP && o->kind == OP_RECORD && ((event *)o->ref)->flags & BLOCKING_SYNC; }
+static int is_blocking_record(const op *o) { return !HIP && o->kind == OP_RECORD && ((event *)o->ref)->flags & EVENT_BLOCKING; }
 
 // On CUDA the record of a plain event only notes how far the stream's work goes.
 static int takes_place(const op *o) {
-  return HIP || is_blocking_record(o) || (o->kind == OP_RECORD ? !(((event *)o->ref)->flags & NO_TIMING) : o->kind != OP_WAIT);
+  return HIP || is_blocking_record(o) || (o->kind == OP_RECORD ? !(((event *)o->ref)->flags & EVENT_NO_TIMING) : o->kind != OP_WAIT);
 }
 
 static void count_places(stream *s, const op *o, int more) {
