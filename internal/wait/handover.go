@@ -192,7 +192,7 @@ func (t *Track) ask(by *pollSet) {
 	if t.asked = max(t.asked, asOf); idle {
 		t.lags = t.end(seq, asOf, now, by) && !open || t.lags
 	} else if open {
-		t.refuse(seq, err)
+		t.refuse(seq, asOf, err)
 	}
 }
 

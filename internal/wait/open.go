@@ -308,19 +308,22 @@ func (t *Track) record() {
 	if !t.wantsEvent() {
 		return
 	}
-	seq, estimator, fed := t.last, t.pending(t.last).Estimator, t.fed
+	seq, asOf, estimator, fed := t.last, t.opens, t.pending(t.last).Estimator, t.fed
 	t.mu.Unlock()
 	err := t.Source.Record(estimator, fed)
 	t.mu.Lock()
-	t.refuse(seq, err)
+	t.refuse(seq, asOf, err)
 }
 
 // refuse ends the waits of an open mark with an error of the driver's, if there is one.
-func (t *Track) refuse(seq uint64, err error) {
+// The call was made at that count of opens.
+func (t *Track) refuse(seq, asOf uint64, err error) {
 	switch {
 	case !t.isOpen(seq):
 	case err == nil || gpuring.CodeOf(err) == gpuring.ErrCapturing:
-		t.captured = err
+		if t.pending(seq).opened <= asOf { // or else the capture may have ended before the mark was made
+			t.captured = err
+		}
 	case !t.inUse():
 		end := ending{err: err}
 		for n := t.done.Load() + 1; n != seq+1; n++ {
