@@ -113,8 +113,7 @@ func TestWorkThatManyWaitsGaveUpOnIsReleasedWhenItEnds(t *testing.T) {
 				}
 				before, _ := c.Live()
 				require.NoError(t, c.Device.Close(rig.Context(t)))
-				after, _ := c.Live()
-				require.Equal(t, before.Allocations, after.Allocations)
+				c.requireNothingFreed(before)
 				open()
 				rig.Eventually(t, "it was released", func() bool { live, _ := c.Live(); return live.Modules == 0 })
 			})

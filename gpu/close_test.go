@@ -21,6 +21,7 @@ import (
 	"github.com/gpuring/gpuring/internal/driver/kernels"
 	"github.com/gpuring/gpuring/internal/testing/child"
 	"github.com/gpuring/gpuring/internal/testing/rig"
+	"github.com/gpuring/gpuring/internal/testing/standin"
 	"github.com/gpuring/gpuring/plan"
 )
 
@@ -174,6 +175,17 @@ func TestClosedStreamsWorkStillRuns(t *testing.T) {
 	})
 }
 
+// requireNothingFreed leaves out the buffer in whose free a release waits for work that has no mark.
+func (c *scene) requireNothingFreed(before standin.Counts) {
+	rig.Eventually(c.t, "every allocation was still there", func() bool {
+		after, _ := c.Live()
+		if c.Control != nil {
+			after.Allocations -= c.Control.Holding()
+		}
+		return after.Allocations == before.Allocations
+	})
+}
+
 func TestADeviceThatIsClosedWhileItsWorkRunsIsReleasedWhenThatEnds(t *testing.T) {
 	for _, stream := range []string{"open", "closed", "adopted", "adopted and closed", "adopted raw"} {
 		t.Run(stream, func(t *testing.T) {
@@ -196,8 +208,7 @@ func TestADeviceThatIsClosedWhileItsWorkRunsIsReleasedWhenThatEnds(t *testing.T)
 				}
 				before, _ := c.Live()
 				require.NoError(t, c.Device.Close(rig.Context(t)))
-				after, _ := c.Live()
-				require.Equal(t, before.Allocations, after.Allocations)
+				c.requireNothingFreed(before)
 				rig.UntilStack(t, "the release waited", "gpu.(*Device).release(")
 
 				(*atomic.Uint64)(unsafe.Pointer(&gate.Bytes()[0])).Store(1)
