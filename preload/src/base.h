@@ -7,7 +7,8 @@
 //   rule     how long to sleep
 //   record   the memory shared with the launcher; layout.h is its layout
 //   sleep    the driver's sched_yield, and a thread's current wait
-//   calls    the driver's functions, and what each hook notes; with table, flags, kernels, queries and faults
+//   hooks    one for each of the driver's functions; with table and flags
+//   calls    what each hook notes; with kernels, queries and faults
 //   entry    getting the hooks in front of the driver; with objects
 //
 // This header comes first in every file, and holds what they all use.
@@ -41,8 +42,13 @@ OLD_VERSION(_pthread_cleanup_push);
 OLD_VERSION(_pthread_cleanup_pop);
 
 // Unlike pthread_cleanup_push's, these handlers also run when a longjmp leaves their frame.
-void _pthread_cleanup_push(struct _pthread_cleanup_buffer *buffer, void (*handler)(void *), void *argument);
-void _pthread_cleanup_pop(struct _pthread_cleanup_buffer *buffer, int run);
+#if __has_attribute(noplt)
+#define DIRECT __attribute__((noplt))
+#else
+#define DIRECT
+#endif
+DIRECT void _pthread_cleanup_push(struct _pthread_cleanup_buffer *buffer, void (*handler)(void *), void *argument);
+DIRECT void _pthread_cleanup_pop(struct _pthread_cleanup_buffer *buffer, int run);
 
 #define US INT64_C(1000)
 #define MS (1000 * US)
@@ -51,9 +57,12 @@ void _pthread_cleanup_pop(struct _pthread_cleanup_buffer *buffer, int run);
 #define THREAD_LOCAL __attribute__((tls_model("initial-exec"))) __thread
 
 // Between two launches a Python program runs so much code that ours leaves the nearest caches.
-// So a launch costs by the lines of code that it touches, and these put a function on them, or keep it off.
+// So a launch costs by the cache lines and pages that it touches, and these put something on them, or keep it off.
 #define INLINE inline __attribute__((always_inline))
 #define SELDOM __attribute__((cold, noinline))
+#define RARELY(condition) __builtin_expect(!!(condition), false)
+#define HOT __attribute__((hot))
+#define HOT_DATA __attribute__((section(".data")))
 
 #define LOAD(place) __atomic_load_n(&(place), __ATOMIC_ACQUIRE)
 #define STORE(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELEASE)

@@ -1,4 +1,5 @@
-#include "calls.h"
+// What each hook notes. It calls the driver's function at once.
+#include "hooks.h"
 
 #include <stdarg.h>
 #include <sys/syscall.h>
@@ -9,18 +10,6 @@
 #include "kernels.h"
 #include "queries.h"
 #include "sleep.h"
-#include "table.h"
-
-static struct driver drivers[DRIVERS];
-
-static struct hook {
-  function *real;
-  const char *symbol;
-  const struct row *row;
-  uint32_t call; // as in struct shared_thread, with no serial; 0 until the first call
-  uint8_t driver, kind;
-  int8_t argument;
-} hooks[DRIVERS * HOOKS_OF_DRIVER];
 
 static THREAD_LOCAL struct {
   uint64_t serial;
@@ -31,87 +20,8 @@ static THREAD_LOCAL struct {
   word readable;                           // a page above a caller's frame
 } own;
 
-static uint64_t captures_ended;
-static word last_stream; // that got a launch
-static bool launches_block; // each launch waits for its kernel
-
-// Hook n is a few instructions that put n into the fifth floating-point argument, and jump to enter.
-// UCX hooks a function by moving its first instructions, and knows how to move these.
-enum { THUNK_BYTES = 16 };
-HIDDEN extern char calls_thunks[];
-_Static_assert(LENGTH(hooks) == 3072, "as many as there are thunks");
-__asm__(".pushsection .text\n"
-        ".p2align 4\n"
-        ".globl calls_thunks\n"
-        ".hidden calls_thunks\n"
-        "calls_thunks:\n"
-        ".cfi_startproc\n"
-        ".set number, 0\n"
-        ".rept 3072\n"
-#ifdef __x86_64__
-        "  mov $number, %eax\n"
-        "  jmp 1f\n"
-#else
-        "  hint 34\n" // bti c
-        "  mov w16, number\n"
-        "  b 1f\n"
-#endif
-        "  .p2align 4\n"
-        "  .set number, number + 1\n"
-        ".endr\n"
-#ifdef __x86_64__
-        "1: movd %eax, %xmm4\n"
-        "  jmp calls_enter\n"
-#else
-        "1: fmov s4, w16\n"
-        "  b calls_enter\n"
-#endif
-        ".cfi_endproc\n"
-        ".popsection\n");
-
-static bool fits(const char *pattern, const char *symbol) {
-  while (*pattern && *pattern == *symbol) pattern++, symbol++;
-  return *pattern == '*' || (!*pattern && (!*symbol || !strcmp(symbol, "_ptsz") || !strcmp(symbol, "_ptds")));
-}
-
-void calls_forget(int driver) {
-  const char *blocking = getenv("CUDA_LAUNCH_BLOCKING");
-  launches_block = blocking && *blocking == '1';
-  memset(&drivers[driver], 0, sizeof *drivers);
-  memset(&hooks[driver * HOOKS_OF_DRIVER], 0, HOOKS_OF_DRIVER * sizeof *hooks);
-}
-
-static struct hook *place_of(int driver, const void *real) {
-  for (uint64_t probe = 0, hash = mix(0, (word)real); probe < HOOKS_OF_DRIVER; probe++) {
-    struct hook *h = &hooks[driver * HOOKS_OF_DRIVER + (hash + probe) % HOOKS_OF_DRIVER];
-    if (!h->real || (void *)h->real == real) return h;
-  }
-  return NULL;
-}
-
-void *calls_hook_of(int driver, const void *real) {
-  struct hook *h = place_of(driver, real);
-  return h && h->real ? calls_thunks + (h - hooks) * THUNK_BYTES : NULL;
-}
-
-void *calls_add(int driver, const char *symbol, void *real) {
-#define X(name, ...) \
-  if (!strcmp(symbol, #name)) drivers[driver].name = real;
-  OWN_CALLS(X)
-#undef X
-  const struct row *row = rows;
-  while (!fits(row->symbol, symbol)) row++;
-  struct hook *h = row->kind == NO_HOOK ? NULL : place_of(driver, real);
-  enum kind kind = row->kind == FILL && strstr(symbol, "Async") ? QUEUE : row->kind;
-  if (h) *h = (struct hook){real, symbol, row, 0, (uint8_t)driver, kind, (int8_t)row->argument};
-  return calls_hook_of(driver, real);
-}
-
-static SELDOM void first_call(struct hook *h) {
-  bool may_compile = h->kind >= COMPILE || h->kind == LAUNCH || h->kind == LAUNCH_CONFIG;
-  record_seen(SEEN_HOOK);
-  STORE(h->call, CALL_ANY | record_name(NAME_CALL, h->symbol, strcspn(h->symbol, "_")) | (may_compile ? CALL_MAY_COMPILE : 0));
-}
+static HOT_DATA uint64_t captures_ended;
+static HOT_DATA word last_stream; // that got a launch
 
 static SELDOM void first_call_of_thread(void) {
   record_thread();
@@ -130,13 +40,15 @@ static SELDOM void find_gpu(struct driver *d) {
   record_gpu(device, LOAD(d->gpus[device]));
 }
 
-static SELDOM void note_unwatched_fault(struct hook *h, int status) {
+static SELDOM void after_failed_question(struct hook *h, int status) {
+  if (h->kind != STATUS || waiter.in != NO_CALL || !faults_is_fatal(status)) return;
   if (!thread) first_call_of_thread();
-  first_call(h);
+  hooks_name(h);
   faults_note(LOAD(h->call) & CALL_NAME, status);
 }
 
 typedef word launch(word, word, word, word, word, word, word, word, word, word, word);
+typedef word configured_launch(word, word, word, word);
 
 // One call of a hook.
 struct call {
@@ -157,7 +69,7 @@ static INLINE void use_context(struct call *c, enum waiting_in in) {
   if (in != IN_CALL) sleep_time_call();
 }
 
-static INLINE bool is_captured(void) { return own.capture && own.capture == LOAD(captures_ended) + 1; }
+static INLINE bool is_captured(void) { return RARELY(own.capture) && own.capture == LOAD(captures_ended) + 1; }
 
 static INLINE void before_launch(struct call *c, word what, unsigned x, unsigned y, unsigned z) {
   struct waiter *w = &waiter;
@@ -166,7 +78,7 @@ static INLINE void before_launch(struct call *c, word what, unsigned x, unsigned
   if (kernels_unasked(c->name)) c->name = kernels_name(c->driver, what);
   STORE(thread->kernel, c->name > 0 ? (uint32_t)c->name : 0);
   if (is_captured()) return;
-  if (w->synced || !w->launches) {
+  if (RARELY(w->synced || !w->launches)) {
     w->work = w->launches = w->synced = 0;
     w->first_launch = now();
   }
@@ -180,46 +92,23 @@ static INLINE void before(struct call *c) {
     unsigned grid[3], block[3], shared_bytes;
     word stream;
   } *config = (const void *)a[0];
-  switch (c->kind) {
-  case LAUNCH:
+  if (c->kind == LAUNCH) {
     before_launch(c, a[0], (unsigned)a[1], (unsigned)a[2], (unsigned)a[3]);
-    break;
-  case LAUNCH_CONFIG:
-    if (!config) break;
+  } else if (c->kind == LAUNCH_CONFIG) {
+    if (RARELY(!config)) return;
     STORE(thread->on, waiter.on = config->stream);
     before_launch(c, a[1], config->grid[0], config->grid[1], config->grid[2]);
-    break;
-  case LAUNCH_GRAPH:
+  } else if (c->kind == LAUNCH_GRAPH) {
     before_launch(c, a[0], 0, 0, 0);
-    break;
-  case QUEUE:
-  case RECORD:
-    use_context(c, IN_QUEUING);
-    break;
-  case SYNC_STREAM:
-  case SYNC:
-    use_context(c, IN_SYNC);
-    break;
-  case FILL:
-  case QUERY_EVENT:
-  case QUERY_STREAM:
-    use_context(c, IN_CALL);
-    break;
-  case COPY:
-  case COPY_BACK:
-  case COPY_ANY:
-  case COPY_SHAPE:
-    use_context(c, IN_COPY);
-    break;
-  default:
-    break;
+  } else if (c->hook->in != NO_CALL) {
+    use_context(c, c->hook->in);
   }
 }
 
 static INLINE word stream_of(const struct call *c) { return c->hook->argument == NONE && c->kind != LAUNCH_CONFIG ? ANY : waiter.on; }
 
 static INLINE void note_work(const struct call *c) {
-  if (!LOAD(queries_pending)) return;
+  if (!RARELY(LOAD(queries_pending))) return;
   if (c->kind != RECORD) queries_note_work(stream_of(c));
   if (c->kind == RECORD) queries_note_record(waiter.on);
   if (c->kind == LAUNCH_GRAPH && (!c->name || LOAD(kernels_graphs_record))) queries_note_record(ANY);
@@ -229,8 +118,8 @@ static INLINE void after_launch(struct call *c) {
   if (c->name == UNSEEN) c->name = c->kind == LAUNCH_GRAPH ? 0 : kernels_name(c->driver, c->launched);
   if (is_captured()) return;
   STORE(process->recent[ADD(process->totals.launches, 1) % SHARED_RECENT], (uint32_t)c->name);
-  if (LOAD(last_stream) != waiter.on) STORE(last_stream, waiter.on);
-  if (waiter.looked && !launches_block) ADD(process->totals.holds, 1);
+  if (RARELY(LOAD(last_stream) != waiter.on)) STORE(last_stream, waiter.on);
+  if (RARELY(waiter.looked) && !launches_block) ADD(process->totals.holds, 1);
   note_work(c);
 }
 
@@ -249,7 +138,7 @@ static INLINE void after_finish(const struct call *c) {
 }
 
 // A copy synchronises if it is to pageable memory, or to any host memory with no stream given.
-static bool copy_synchronised(const struct call *c) {
+static INLINE bool copy_synchronised(const struct call *c) {
   enum { MEMORY_TYPE = 2, PAGEABLE = 0, PINNED = 1, UNKNOWN = 99 };
   bool has_stream = c->hook->argument != NONE;
   if (c->kind == COPY || c->kind == COPY_SHAPE) return c->kind == COPY_SHAPE && waiter.looked;
@@ -261,8 +150,8 @@ static bool copy_synchronised(const struct call *c) {
 }
 
 // cuGetProcAddress gives the address of the function that the driver exports for the version asked.
-static void give_hook(const struct call *c) {
-  void **address = (void **)c->a[1], *hook = address ? calls_hook_of(c->hook->driver, *address) : NULL;
+static SELDOM void give_hook(int driver, void **address) {
+  void *hook = hooks_find(driver, *address);
   if (hook) *address = hook;
 }
 
@@ -274,21 +163,22 @@ static void after_context_ends(uint32_t gpu) {
   faults_clear(gpu, now());
 }
 
-static SELDOM void after_rare_success(struct call call) {
-  const struct call *c = &call;
+static SELDOM void after_rare_success(enum kind kind, const struct driver *d, word a0, word a1) {
   KEEP_ERRNO;
-  const word *a = c->a;
   unsigned flags;
   int active = 0;
-  switch (c->kind) {
+  switch (kind) {
   case RELEASE:
   case RESET:
-    if (c->kind == RELEASE && c->driver->cuDevicePrimaryCtxGetState) c->driver->cuDevicePrimaryCtxGetState((int)a[0], &flags, &active);
-    if (!active) after_context_ends((uint32_t)a[0] + 1);
+    if (kind == RELEASE && d->cuDevicePrimaryCtxGetState) d->cuDevicePrimaryCtxGetState((int)a0, &flags, &active);
+    if (!active) after_context_ends((uint32_t)a0 + 1);
     own.knows_gpu = false;
     break;
   case DESTROY:
     after_context_ends(LOAD(thread->gpu));
+    // fall through
+  case SWITCH:
+  case FLAGS:
     own.knows_gpu = false;
     break;
   case BEGIN_CAPTURE:
@@ -296,14 +186,14 @@ static SELDOM void after_rare_success(struct call call) {
     break;
   case GET_FUNCTION:
   case GET_KERNEL:
-    kernels_note(*(word *)a[0], c->kind == GET_KERNEL ? UNASKED_KERNEL : UNASKED_FUNCTION);
+    kernels_note(*(word *)a0, kind == GET_KERNEL ? UNASKED_KERNEL : UNASKED_FUNCTION);
     break;
   case KERNEL_TO_FUNCTION:
-    kernels_note(*(word *)a[0], kernels_find(a[1]) == UNSEEN ? UNASKED_FUNCTION : kernels_name(c->driver, a[1]));
+    kernels_note(*(word *)a0, kernels_find(a1) == UNSEEN ? UNASKED_FUNCTION : kernels_name(d, a1));
     break;
   case INSTANTIATE:
   case UPDATE:
-    kernels_note_graph(c->driver, c->kind == UPDATE ? a[0] : *(word *)a[0], a[1]);
+    kernels_note_graph(d, kind == UPDATE ? a0 : *(word *)a0, a1);
     break;
   default:
     break;
@@ -315,50 +205,29 @@ static INLINE bool after(struct call *c, int status) {
   enum kind kind = c->kind;
   if (kind == END_CAPTURE) ADD(captures_ended, 1);
   if (kind == INIT) faults_note_init(waiter.call, status);
-  if (status != OK) {
+  if (RARELY(status != OK)) {
     if (status != NOT_READY && faults_is_fatal(status)) {
       if (!own.knows_gpu && kind != INIT) find_gpu(c->driver);
       faults_note(waiter.call, status);
     }
     return kind == SYNC || kind == SYNC_STREAM;
   }
-  switch (kind) {
-  case LAUNCH:
-  case LAUNCH_CONFIG:
-  case LAUNCH_GRAPH:
+  if (among(kind, LAUNCH, LAUNCH_GRAPH)) {
     after_launch(c);
-    return false;
-  case QUEUE:
-  case FILL:
-  case RECORD:
-    note_work(c);
-    return false;
-  case COPY:
-  case COPY_BACK:
-  case COPY_ANY:
-  case COPY_SHAPE:
-    note_work(c);
-    if (!copy_synchronised(c)) return false;
-    // fall through
-  case SYNC_STREAM:
-  case SYNC:
-  case QUERY_EVENT:
-  case QUERY_STREAM:
+  } else if (among(kind, QUEUE, QUERY_STREAM)) {
+    if (kind <= COPY_SHAPE) note_work(c);
+    if (kind <= FILL || (kind <= COPY_SHAPE && !copy_synchronised(c))) return false;
     after_finish(c);
-    return kind != QUERY_EVENT && kind != QUERY_STREAM;
-  case SET_CURRENT:
+    return kind <= SYNC;
+  } else if (kind == SET_CURRENT) {
     own.knows_gpu &= c->a[0] == own.context;
-    return false;
-  case SWITCH:
-  case FLAGS:
-    return own.knows_gpu = false;
-  case PLAIN:
-  case COMPILE:
-    return false;
-  default:
-    after_rare_success(*c);
-    return false;
+  } else if (kind == KERNEL_TO_FUNCTION) { // cuBLAS asks before each launch
+    int name = kernels_find(c->a[1]);
+    if (name <= UNASKED_KERNEL || name != kernels_find(*(word *)c->a[0])) after_rare_success(kind, c->driver, c->a[0], c->a[1]);
+  } else if (kind != PLAIN && kind != COMPILE) {
+    after_rare_success(kind, c->driver, c->a[0], c->a[1]);
   }
+  return false;
 }
 
 static INLINE void leave(void) {
@@ -376,7 +245,17 @@ static void abandon(void *unused) {
   leave();
 }
 
-// A launch's kind is a constant where this is inlined, which leaves it a short, straight path.
+static INLINE word call_driver(const struct call *c, double f0, double f1, double f2, double f3) {
+  const struct hook *h = c->hook;
+  word *a = c->a;
+  if (c->kind == LAUNCH) return ((launch *)(void *)h->real)(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
+  if (c->kind == LAUNCH_CONFIG) return ((configured_launch *)(void *)h->real)(a[0], a[1], a[2], a[3]);
+  if (RARELY(c->kind == FLAGS)) return hooks_flags(h)(c->driver, h->real, a, h->argument);
+  return h->real(WORDS(a), f0, f1, f2, f3);
+}
+
+// A launch's kind is a constant where this is inlined, which leaves it a short, straight path. That
+// holds only while nothing that is not inlined gets the address of c.
 static INLINE word call_hooked(struct hook *h, enum kind kind, word *a, double f0, double f1, double f2, double f3) {
   struct call c = {.hook = h, .kind = kind, .driver = &drivers[h->driver], .a = a};
   struct _pthread_cleanup_buffer cleanup;
@@ -384,89 +263,109 @@ static INLINE word call_hooked(struct hook *h, enum kind kind, word *a, double f
   bool is_query = kind == QUERY_EVENT || kind == QUERY_STREAM;
 
   // A call from within a call is a profiler's or a forwarding library's, and part of the outer one.
-  // To look functions up is no use of the GPU.
-  bool noted = __builtin_expect(waiter.in == NO_CALL && kind != GET_ADDRESS && kind != STATUS, true);
-  if (noted) {
-    if (!thread) first_call_of_thread();
-    if (!LOAD(h->call)) first_call(h);
-    uint32_t call = LOAD(h->call);
-    if (is_query) queries_before(call & CALL_NAME, on);
-    else if (__builtin_expect(waiter.since, 0)) sleep_end(false);
-    _pthread_cleanup_push(own.cleanup = &cleanup, abandon, NULL);
-    struct shared_thread *t = thread;
-    waiter.in = IN_CALL;
-    waiter.call = call & CALL_NAME;
-    STORE(t->on, waiter.on = on);
-    STORE(t->since_ns, 0);
-    STORE(t->kernel, 0);
-    STORE(t->call, call + (own.serial += CALL_SERIAL));
-    before(&c);
-  }
+  if (RARELY(waiter.in != NO_CALL)) return call_driver(&c, f0, f1, f2, f3);
+  if (!thread) first_call_of_thread();
+  if (!LOAD(h->call)) hooks_name(h);
+  uint32_t call = LOAD(h->call);
+  if (is_query) queries_before(call & CALL_NAME, on);
+  else if (RARELY(waiter.since)) sleep_end(false);
+  _pthread_cleanup_push(own.cleanup = &cleanup, abandon, NULL);
+  struct shared_thread *t = thread;
+  waiter.in = IN_CALL;
+  waiter.call = call & CALL_NAME;
+  STORE(t->on, waiter.on = on);
+  STORE(t->since_ns, 0);
+  STORE(t->kernel, 0);
+  STORE(t->call, call + (own.serial += CALL_SERIAL));
+  before(&c);
 
-  word result;
-  if (kind == LAUNCH || kind == LAUNCH_CONFIG) result = ((launch *)(void *)h->real)(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
-  else if (kind == FLAGS) result = h->row->flags(c.driver, h->real, a, h->argument);
-  else result = h->real(WORDS(a), f0, f1, f2, f3);
+  word result = call_driver(&c, f0, f1, f2, f3);
 
-  if (kind == GET_ADDRESS && (int)result == OK) give_hook(&c);
-  if (kind == STATUS && (int)result != OK && waiter.in == NO_CALL && faults_is_fatal((int)result)) note_unwatched_fault(h, (int)result);
-  if (!noted) return result;
   if (!thread) first_call_of_thread(); // it has forked meanwhile
   bool synchronised = after(&c, (int)result);
-  if (waiter.since && !is_query) sleep_end(synchronised);
+  if (RARELY(waiter.since) && !is_query) sleep_end(synchronised);
   leave();
   _pthread_cleanup_pop(&cleanup, 0);
   if (is_query) queries_after(waiter.call, on, kind == QUERY_EVENT, (int)result);
   return result;
 }
 
-// The unwinder calls this as an exception passes calls_enter. The compiler's own would need libgcc_s in every process.
+// The unwinder calls this as an exception passes a hook. The compiler's own would need libgcc_s in every process.
 HIDDEN __attribute__((used)) _Unwind_Reason_Code calls_unwound(int version, _Unwind_Action actions) {
   (void)version;
   if (actions == _UA_CLEANUP_PHASE && own.cleanup) _pthread_cleanup_pop(own.cleanup, 1);
   return _URC_CONTINUE_UNWIND;
 }
 
-// Copies what may be arguments from a caller's frame. On a small stack of the program's own making, the next
-// page may not be there. The kernel tells, by how it refuses a bad call that reads it.
-static inline __attribute__((no_sanitize("address", "thread"))) void copy_stacked(word *to, const volatile word *from, size_t words) {
+// Counts how many words of a caller's frame can be read. On a small stack of the program's own making, the
+// next page may not be there. The kernel tells, by how it refuses a bad call that reads it.
+static size_t count_readable(const word *from, size_t words) {
   word page = (word)(from + words - 1) & -(word)4096;
-  if (page >= (word)from && page != own.readable) {
-    KEEP_ERRNO;
-    if (syscall(SYS_rt_sigprocmask, -1, page, NULL, 8) < 0 && errno == EFAULT) words = (page - (word)from) / sizeof(word);
-    else own.readable = page;
-  }
-  for (size_t i = 0; i < words; i++) to[i] = from[i]; // a sanitizer's memcpy would object
+  if (!RARELY(page >= (word)from && page != own.readable)) return words;
+  KEEP_ERRNO;
+  if (syscall(SYS_rt_sigprocmask, -1, page, NULL, 8) < 0 && errno == EFAULT) return (page - (word)from) / sizeof(word);
+  own.readable = page;
+  return words;
+}
+
+// Copies what may be arguments. A sanitizer's memcpy would object.
+static inline __attribute__((no_sanitize("address", "thread"))) void copy_stacked(word *to, const volatile word *from, size_t words) {
+#pragma GCC unroll 10
+  for (size_t i = 0; i < words; i++) to[i] = from[i];
 }
 
 #ifdef __x86_64__
 #define IN_REGISTERS(each) each a0, each a1, each a2, each a3, each a4, each a5
-#define REST_OF_ELEVEN(s) s[0], s[1], s[2], s[3], s[4]
 #define ON_STACK(arguments) arguments->overflow_arg_area
 #else
 #define IN_REGISTERS(each) each a0, each a1, each a2, each a3, each a4, each a5, each a6, each a7
-#define REST_OF_ELEVEN(s) s[0], s[1], s[2]
 #define ON_STACK(arguments) arguments.__stack
 #endif
 
-HIDDEN __attribute__((hot, used)) word calls_enter(IN_REGISTERS(word), double f0, double f1, double f2, double f3, double number, ...) {
 #ifdef __GCC_HAVE_DWARF2_CFI_ASM
-  __asm__(".cfi_personality 0x1b, calls_unwound");
+#define NOTICE_EXCEPTIONS __asm__(".cfi_personality 0x1b, calls_unwound")
+#else
+#define NOTICE_EXCEPTIONS
 #endif
-  enum { REGISTERS = sizeof((word[]){IN_REGISTERS()}) / sizeof(word) };
-  struct hook *h = &hooks[(union { double bits; uint64_t number; }){number}.number];
+
+#define ENTRY HIDDEN HOT __attribute__((used)) word
+#define THEN_NUMBER double f0, double f1, double f2, double f3, double number
+
+static INLINE struct hook *hook_of(double number) { return &hooks[(union { double bits; uint64_t number; }){number}.number]; }
+
+ENTRY calls_enter(IN_REGISTERS(word), THEN_NUMBER, ...) {
+  enum { REGISTERS = sizeof((word[]){IN_REGISTERS()}) / sizeof(word), STACKED = 16 - REGISTERS };
+  NOTICE_EXCEPTIONS;
   va_list rest;
   va_start(rest, number);
   const word *stacked = ON_STACK(rest);
   va_end(rest);
-  if (h->kind == LAUNCH_CONFIG) return call_hooked(h, LAUNCH_CONFIG, (word[11]){IN_REGISTERS()}, 0, 0, 0, 0);
-  if (__builtin_expect(h->kind == LAUNCH, true)) return call_hooked(h, LAUNCH, (word[11]){IN_REGISTERS(), REST_OF_ELEVEN(stacked)}, 0, 0, 0, 0);
-  if (h->kind == GET_STATE) {
-    word status = ((word(*)(word, word, word))(void *)h->real)(a0, a1, a2);
-    if ((int)status == OK && a1) flags_show_primary(&drivers[h->driver], a0, (unsigned *)a1);
-    return status;
-  }
   word a[16] = {IN_REGISTERS()};
-  copy_stacked(a + REGISTERS, stacked, LENGTH(a) - REGISTERS);
+  size_t readable = count_readable(stacked, STACKED);
+  if (RARELY(readable < STACKED)) copy_stacked(a + REGISTERS, stacked, readable);
+  else copy_stacked(a + REGISTERS, stacked, STACKED);
+  struct hook *h = hook_of(number);
+  if (among(h->kind, LAUNCH, LAUNCH_CONFIG)) __builtin_unreachable();
   return call_hooked(h, h->kind, a, f0, f1, f2, f3);
+}
+
+ENTRY calls_launch(word a0, word a1, word a2, word a3, word a4, word a5, word a6, word a7, word a8, word a9, word a10, THEN_NUMBER) {
+  NOTICE_EXCEPTIONS;
+  return call_hooked(hook_of(number), LAUNCH, (word[]){a0, a1, a2, a3, a4, a5, a6, a7, a8, a9, a10}, f0, f1, f2, f3);
+}
+
+ENTRY calls_launch_configured(word a0, word a1, word a2, word a3, THEN_NUMBER) {
+  NOTICE_EXCEPTIONS;
+  return call_hooked(hook_of(number), LAUNCH_CONFIG, (word[]){a0, a1, a2, a3}, f0, f1, f2, f3);
+}
+
+// These are no use of the GPU, and frameworks make some of them more often than they launch.
+ENTRY calls_question(word a0, word a1, word a2, word a3, word a4, word a5, word a6, THEN_NUMBER) {
+  (void)f0, (void)f1, (void)f2, (void)f3;
+  struct hook *h = hook_of(number);
+  word status = ((word(*)(word, word, word, word, word, word, word))(void *)h->real)(a0, a1, a2, a3, a4, a5, a6);
+  if (RARELY((int)status != OK)) after_failed_question(h, (int)status);
+  else if (h->kind == GET_STATE && a1) flags_show_primary(&drivers[h->driver], a0, (unsigned *)a1);
+  else if (h->kind == GET_ADDRESS && a1) give_hook(h->driver, (void **)a1);
+  return status;
 }

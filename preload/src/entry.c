@@ -4,7 +4,7 @@
 // own table of symbols to give the hooks, and the driver's import of sched_yield to give ours. So
 // whoever finds one of the driver's functions, in any way, finds its hook, and nothing else is touched.
 // docs/architecture.md has the other ways in, and why they were not taken.
-#include "calls.h"
+#include "hooks.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -71,7 +71,7 @@ static void replace_yield(const struct object *o, const char *symbol, void **pla
 
 static void rebind_import(const struct object *o, const char *symbol, void **place, void *context) {
   struct search *s = context;
-  void *hook = symbol[0] == 'c' && symbol[1] == 'u' ? calls_hook_of(s->driver, LOAD(*place)) : NULL;
+  void *hook = symbol[0] == 'c' && symbol[1] == 'u' ? hooks_find(s->driver, LOAD(*place)) : NULL;
   if (hook) s->bound += objects_store(o, place, hook);
 }
 
@@ -87,7 +87,7 @@ static int replace_exports(const struct object *o, int driver) {
   for (Elf64_Sym *s = o->symbols; s < o->symbols + count; s++) {
     const char *name = o->names + s->st_name;
     if (!is_function(s) || !begins(name, "cu") || name[2] < 'A' || name[2] > 'Z') continue;
-    void *hook = calls_add(driver, name, (void *)(o->base + s->st_value));
+    void *hook = hooks_add(driver, name, (void *)(o->base + s->st_value));
     if (hook) STORE(s->st_value, (uintptr_t)hook - o->base);
     hooked += hook != NULL;
   }
@@ -110,7 +110,7 @@ static void hook_driver(const Elf64_Dyn *dynamic) {
   if (s.driver < DRIVERS) {
     record_prepare();
     sleep_prepare();
-    calls_forget(s.driver);
+    hooks_forget(s.driver);
     loaded[s.driver] = dynamic;
     hooked = replace_exports(o, s.driver);
   }

@@ -16,7 +16,7 @@ void faults_note(uint32_t call, int status) {
 }
 
 // 999 has harmless causes too, and then later work ends well.
-void faults_clear(uint32_t gpu, int64_t since) {
+HOT void faults_clear(uint32_t gpu, int64_t since) {
   struct shared_fault *f = &process->fault;
   if (LOAD(f->broken) && LOAD(f->when) < (uint64_t)since && (!LOAD(f->gpu) || LOAD(f->gpu) == gpu)) STORE(f->broken, 0);
 }

@@ -89,7 +89,7 @@ word flags_get(struct driver *d, function *real, word *a, int at) {
   return status;
 }
 
-void flags_show_primary(struct driver *d, word device, unsigned *flags) { show(entry(d, key_of_device(device)), flags); }
+HOT void flags_show_primary(struct driver *d, word device, unsigned *flags) { show(entry(d, key_of_device(device)), flags); }
 
 // at is which argument holds the device. A lock would hold one thread back while another's call blocks. So the
 // flags are left to a thread that is setting them, and set again as it asked if it began meanwhile.

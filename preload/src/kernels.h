@@ -19,11 +19,11 @@ enum { UNSEEN = -1, UNASKED_FUNCTION = 1, UNASKED_KERNEL = 2 };
 static inline bool kernels_unasked(int name) { return name == UNASKED_FUNCTION || name == UNASKED_KERNEL; }
 
 // Returns the name of a kernel or of a graph that is ready to launch, or one of the above.
-static inline int kernels_find(word handle) {
+static INLINE int kernels_find(word handle) {
   uint64_t hash = mix(UINT64_MAX, handle), *slots = kernel_slots[hash % KERNEL_BUCKETS];
   for (int i = 0; i < KERNEL_SLOTS; i++) {
     uint64_t slot = LOAD(slots[i]);
-    if (!((slot ^ hash) / SHARED_NAMES)) return (int)(slot % SHARED_NAMES);
+    if (!RARELY((slot ^ hash) / SHARED_NAMES)) return (int)(slot % SHARED_NAMES);
   }
   return UNSEEN;
 }

@@ -7,7 +7,7 @@
 #define GIVEN_UP (1000 * MS)
 #define TIGHT (10 * US) // from one answer to the next, in a loop that does nothing else
 
-bool queries_pending;
+HOT_DATA bool queries_pending;
 
 // These count changes. Few handles are followed at once, so they get a slot each, of two by hash.
 // The default streams' queries cover other streams too.

@@ -11,23 +11,23 @@ __attribute__((weak)) int __register_atfork(void (*before)(void), void (*parent)
 static struct shared_process unshared_process;
 static THREAD_LOCAL struct shared_thread unshared_thread;
 
-struct shared *shared;
+HOT_DATA struct shared *shared;
 struct shared_process *process = &unshared_process;
 THREAD_LOCAL struct shared_thread *thread;
 
 // Until the driver is loaded only the first page is mapped, since a program may lock all that it has.
 enum { FIRST_PAGE = 4096 };
-static struct shared *mapped;
+static HOT_DATA struct shared *mapped;
 static size_t whole_size;
 
-static uint64_t trace_records;
+static HOT_DATA uint64_t trace_records;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; // for taking the process's record
 static uint32_t pid;                                     // 0 until that is taken
 static pthread_key_t thread_key;
 static bool prepared;
 static THREAD_LOCAL uint32_t tid, gpu_name;
 
-void record_seen(uint32_t seen) {
+HOT void record_seen(uint32_t seen) {
   if (mapped && ~LOAD(mapped->seen) & seen) __atomic_fetch_or(&mapped->seen, seen, __ATOMIC_RELAXED);
 }
 
@@ -211,12 +211,12 @@ void record_gpu(int ordinal, uint32_t name) {
   STORE(thread->gpu, (uint32_t)ordinal + 1);
 }
 
-void record_finished(int64_t since) {
+HOT void record_finished(int64_t since) {
   STORE(process->finished, (uint64_t)since);
   if (shared) STORE(shared->names[gpu_name].finished, (uint64_t)since);
 }
 
-void record_wait(const struct shared_trace *wait, int64_t cpu) {
+HOT void record_wait(const struct shared_trace *wait, int64_t cpu) {
   if (!shared) return;
   uint64_t waited = wait->end_ns - wait->start_ns;
   ADD(process->totals.waited_ns, waited);

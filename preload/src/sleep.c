@@ -42,7 +42,7 @@ struct learning {
   struct rule_point points[POINTS], *point;
 };
 
-struct settings settings;
+HOT_DATA struct settings settings;
 THREAD_LOCAL struct waiter waiter;
 
 static struct learning *all_learning;
@@ -165,7 +165,7 @@ static void begin_wait(int64_t at) {
   w->looked = true;
 }
 
-static void end_wait(void) {
+static HOT void end_wait(void) {
   struct waiter *w = &waiter;
   struct learning *l = w->learning;
   struct rule_unmet unmet;
@@ -203,7 +203,7 @@ static int64_t length_of_sleep(int64_t at, bool may_be_working) {
 
 static bool after_gap(int64_t at) { return waiter.began && at - waiter.left > (waiter.woke ? GAP_AFTER_SLEEP : GAP); }
 
-static bool look(int64_t at, bool may_be_working) {
+static HOT bool look(int64_t at, bool may_be_working) {
   struct waiter *w = &waiter;
   if (!w->began) begin_wait(at);
   if (!w->looks++) w->looks_from = at;
@@ -232,7 +232,7 @@ void sleep_before_query(uint32_t call, uint64_t on) {
 }
 
 // The driver's own threads, which make no call, are left as they are.
-int sleep_driver_yields(void) {
+HOT int sleep_driver_yields(void) {
   struct waiter *w = &waiter;
   bool slept;
   if (!thread) return sched_yield();
@@ -272,7 +272,7 @@ int sleep_program_yields(void) {
   return result;
 }
 
-void sleep_time_call(void) {
+HOT void sleep_time_call(void) {
   STORE(thread->since_ns, waiter.since = now());
   if (waiter.since - waiter.cpu_at > CPU_READING_LASTS) read_cpu(waiter.since);
 }
@@ -286,7 +286,7 @@ static int64_t cpu_of_call(int64_t end) {
   return clamp(w->cpu - before, 0, length);
 }
 
-void sleep_end(bool synchronises) {
+HOT void sleep_end(bool synchronises) {
   struct waiter *w = &waiter;
   if (w->began) end_wait();
   int64_t end = w->in == NO_CALL ? w->left : now(), cpu = cpu_of_call(end), looking = w->spun + w->slept;

@@ -1,34 +1,8 @@
-// The driver's functions, by kind. It is part of calls.c.
+// The driver's functions, by kind. It is part of hooks.c.
 #ifndef GPURING_TABLE_H
 #define GPURING_TABLE_H
 
-#include "flags.h"
-
-enum kind {
-  PLAIN,   // only watched for a stall or a fault, as all the others are
-  NO_HOOK, // called too often for that, or may rightly take any time
-  STATUS,  // only watched for a fault
-  LAUNCH, LAUNCH_CONFIG, LAUNCH_GRAPH,
-  QUEUE,   // queues other work
-  FILL,    // the same, but may wait for that work unless its name has Async
-  RECORD,  // records the event at its argument
-  SYNC_STREAM, SYNC, QUERY_EVENT, QUERY_STREAM,
-  COPY,       // may wait for pageable memory
-  COPY_BACK,  // from the device to the host, at argument 0
-  COPY_ANY,   // to argument 0, which may be anywhere
-  COPY_SHAPE, // between places that a structure gives
-  SET_CURRENT, SWITCH, // change the thread's context
-  GET_STATE,  // is not watched: PyTorch calls it more often than it launches
-  FLAGS, INIT, DESTROY, RESET, RELEASE, BEGIN_CAPTURE, END_CAPTURE, GET_ADDRESS,
-  COMPILE,       // may run the compiler, for minutes, as may all below
-  GET_FUNCTION,  // (&function)
-  GET_KERNEL,    // (&kernel)
-  KERNEL_TO_FUNCTION, // (&function, kernel)
-  INSTANTIATE,   // (&ready, graph)
-  UPDATE,        // (ready, graph)
-};
-
-enum { NONE = -1 };
+#include "hooks.h"
 
 // The first row that fits a symbol counts, once _ptsz or _ptds is taken off. A * stands for any ending, so a
 // row that reads what an argument points to has none: a later version of that function is PLAIN.
@@ -122,7 +96,9 @@ static const struct row {
     {"cuGetError*", NO_HOOK, NONE, NULL},
     {"cuGetExportTable", NO_HOOK, NONE, NULL},
     {"cuStreamIsCapturing", STATUS, NONE, NULL},
-    {"cuStreamGetCaptureInfo*", STATUS, NONE, NULL},
+    {"cuStreamGetCaptureInfo", STATUS, NONE, NULL},
+    {"cuStreamGetCaptureInfo_v2", STATUS, NONE, NULL},
+    {"cuStreamGetCaptureInfo_v3", STATUS, NONE, NULL},
     {"cuThreadExchangeStreamCaptureMode", NO_HOOK, NONE, NULL},
     {"cuCheckpoint*", NO_HOOK, NONE, NULL},
     {"cuEGLStream*", NO_HOOK, NONE, NULL},
