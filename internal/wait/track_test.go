@@ -276,6 +276,23 @@ func TestACaptureRefusesANewWaitAndOutlastsNoOldOne(t *testing.T) {
 	require.NoError(t, receive(t, old))
 }
 
+func TestACaptureThatHasEndedRefusesNoLaterWait(t *testing.T) {
+	_, g := newGroup(t, false, 0)
+	f := newFake(g, Stream).lent()
+	finish := f.work()
+	answer := make(chan struct{})
+	f.on("stream", func() error { <-answer; return gpuring.ErrCapturing })
+	early := inBackground(func() error { _, err := f.Begin(f.described(), Untimed); return err })
+	until(t, "the stream was asked during the capture", func() bool { return f.count("stream") == 1 })
+
+	// That answer arrives after the later wait has had its own.
+	f.on("stream", nil)
+	f.on("clear", sync.OnceValue(func() error { close(answer); return <-early }))
+	seq := f.begin(t, Timed)
+	finish()
+	require.NoError(t, f.Wait(t.Context(), seq))
+}
+
 func TestWaitsThatAreGivenUpLeaveFewMarksAndRecords(t *testing.T) {
 	for _, kind := range []Kind{Stream, PerThread, Event, Context} {
 		_, g := newGroup(t, false, 0)
