@@ -148,6 +148,15 @@ func TestHooksPassArgumentsStacksAndExceptionsThrough(t *testing.T) {
 	assert.NotContains(t, trace, `"cat":"hold"`, "a fill that waits is not behind a full queue")
 }
 
+func TestLaunchesAndQuestionsPassThroughAfterReloadsOfThreeDrivers(t *testing.T) {
+	command := []string{compile(t, "entries", "-O1 testdata/entries.cc -lstdc++ -ldl -pthread")}
+	for _, name := range []string{"libcuda_a.so", "libcuda_b.so", "libcuda_c.so"} {
+		command = append(command, compile(t, name, "-DDRIVER -shared -fPIC testdata/entries.cc"))
+	}
+	output, s := launched(t, nil, "-quiet", command...)
+	assert.Equal(t, fmt.Sprint(s.Waits), output)
+}
+
 func TestAProgramWithNoGPUMapsOnePageOfTheLaunchers(t *testing.T) {
 	output, _ := launched(t, nil, "-quiet -trace /dev/null", "awk", "/memfd:gpuring/ { getline; print $2 }", "/proc/self/smaps")
 	assert.Equal(t, fmt.Sprintln(os.Getpagesize()/1024), output)

@@ -69,7 +69,7 @@ DIRECT void _pthread_cleanup_pop(struct _pthread_cleanup_buffer *buffer, int run
 #define ADD(place, n) __atomic_fetch_add(&(place), n, __ATOMIC_RELAXED)
 
 // Puts errno back when the block ends.
-#define KEEP_ERRNO __attribute__((cleanup(restore_errno))) int kept_errno = errno
+#define KEEP_ERRNO __attribute__((cleanup(restore_errno), unused)) int kept_errno = errno
 static inline void restore_errno(const int *kept) { errno = *kept; }
 
 static inline int64_t clock_ns(clockid_t clock) {

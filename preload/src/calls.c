@@ -315,9 +315,11 @@ static inline __attribute__((no_sanitize("address", "thread"))) void copy_stacke
 }
 
 #ifdef __x86_64__
+#define REGISTERS 6
 #define IN_REGISTERS(each) each a0, each a1, each a2, each a3, each a4, each a5
 #define ON_STACK(arguments) arguments->overflow_arg_area
 #else
+#define REGISTERS 8
 #define IN_REGISTERS(each) each a0, each a1, each a2, each a3, each a4, each a5, each a6, each a7
 #define ON_STACK(arguments) arguments.__stack
 #endif
@@ -334,7 +336,7 @@ static inline __attribute__((no_sanitize("address", "thread"))) void copy_stacke
 static INLINE struct hook *hook_of(double number) { return &hooks[(union { double bits; uint64_t number; }){number}.number]; }
 
 ENTRY calls_enter(IN_REGISTERS(word), THEN_NUMBER, ...) {
-  enum { REGISTERS = sizeof((word[]){IN_REGISTERS()}) / sizeof(word), STACKED = 16 - REGISTERS };
+  enum { STACKED = 16 - REGISTERS };
   NOTICE_EXCEPTIONS;
   va_list rest;
   va_start(rest, number);
@@ -360,9 +362,16 @@ ENTRY calls_launch_configured(word a0, word a1, word a2, word a3, THEN_NUMBER) {
 }
 
 // These are no use of the GPU, and frameworks make some of them more often than they launch.
-ENTRY calls_question(word a0, word a1, word a2, word a3, word a4, word a5, word a6, THEN_NUMBER) {
+ENTRY calls_question(word a0, word a1, word a2, word a3, word a4, word a5, THEN_NUMBER, ...) {
   (void)f0, (void)f1, (void)f2, (void)f3;
   struct hook *h = hook_of(number);
+  word a6 = 0;
+  if (h->argument != NONE) { // otherwise the caller's stack may end before it
+    va_list rest;
+    va_start(rest, number);
+    a6 = va_arg(rest, word);
+    va_end(rest);
+  }
   word status = ((word(*)(word, word, word, word, word, word, word))(void *)h->real)(a0, a1, a2, a3, a4, a5, a6);
   if (RARELY((int)status != OK)) after_failed_question(h, (int)status);
   else if (h->kind == GET_STATE && a1) flags_show_primary(&drivers[h->driver], a0, (unsigned *)a1);

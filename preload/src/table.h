@@ -9,7 +9,7 @@
 static const struct row {
   const char *symbol;
   enum kind kind;
-  int argument; // the stream or event; or what the flags function says
+  int argument; // the stream or event; what the flags function says; or a question's seventh, if it has one
   flags_call *flags;
 } rows[] = {
     {"cuLaunchKernel", LAUNCH, 8, NULL},
@@ -98,7 +98,7 @@ static const struct row {
     {"cuStreamIsCapturing", STATUS, NONE, NULL},
     {"cuStreamGetCaptureInfo", STATUS, NONE, NULL},
     {"cuStreamGetCaptureInfo_v2", STATUS, NONE, NULL},
-    {"cuStreamGetCaptureInfo_v3", STATUS, NONE, NULL},
+    {"cuStreamGetCaptureInfo_v3", STATUS, 6, NULL},
     {"cuThreadExchangeStreamCaptureMode", NO_HOOK, NONE, NULL},
     {"cuCheckpoint*", NO_HOOK, NONE, NULL},
     {"cuEGLStream*", NO_HOOK, NONE, NULL},
