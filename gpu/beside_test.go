@@ -206,3 +206,38 @@ func TestAFaultEndsNoWaitWhileACallHasItsRawHandle(t *testing.T) {
 		})
 	}
 }
+
+// fillPool makes streams until CUDA has no room for another. It finds the end of the pool by the call that waits.
+func (p *program) fillPool() {
+	const enlargedBy = 43
+	timer := p.Stream()
+	p.Busy(timer, 300*time.Millisecond)
+	for m := p.Mark(timer); !got(m.Poll()); {
+		p.stream(nonBlocking)
+	}
+	for range enlargedBy - 1 {
+		p.stream(nonBlocking)
+	}
+}
+
+func TestNoWaitHoldsUpTheProgramByMakingAStream(t *testing.T) {
+	for name, o := range map[string]gpu.Options{"a bell": {}, "a probe": {StallAfter: 10 * time.Millisecond}, "the default stream": {}} {
+		t.Run(name, func(t *testing.T) {
+			eachScene(t, o, func(t *testing.T, c *scene) {
+				c.needsCUDA()
+				p, other, s := c.program(), c.Stream(), c.Stream()
+				raw := s.Handle()
+				if name == "the default stream" {
+					raw, s = p.stream(blocking), got(c.Device.Adopt(0))
+				}
+				p.fillPool()
+				open := p.hold(raw)
+				result := inBackground(func() error { return s.Sync(rig.Context(t)) })
+				rig.Eventually(t, "the wait had lasted", func() bool { return c.Device.Stats().OldestWait > 200*time.Millisecond })
+				require.NoError(t, rig.Receive(t, inBackground(func() error { return c.markAndWait(other) })))
+				open()
+				require.NoError(t, rig.Receive(t, result))
+			})
+		})
+	}
+}

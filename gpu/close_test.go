@@ -223,13 +223,15 @@ func TestADeviceThatIsClosedWhileItsWorkRunsIsReleasedWhenThatEnds(t *testing.T)
 func TestStreamsThatComeAndGoHoldLittle(t *testing.T) {
 	rig.EachInjectable(t, func(t *testing.T, kind rig.Kind) {
 		c := newScene(t, kind, everyWay[0], gpu.Options{Plan: plan.MustParse("flag")})
-		for range 600 { // more than a page has words
+		require.NoError(t, c.Stream().Close())
+		before, _ := c.Live() // the driver may keep a few idle streams
+		for range 600 {       // more than a page has words
 			s := c.Stream()
 			require.NoError(t, c.markAndWait(s))
 			require.NoError(t, s.Close())
 		}
 		live, _ := c.Live()
-		require.Zero(t, live.Streams)
+		require.Equal(t, before.Streams, live.Streams)
 		require.Equal(t, 1, live.Allocations)
 		require.Less(t, live.Events, 10)
 	})

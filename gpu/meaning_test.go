@@ -33,11 +33,17 @@ type program struct {
 	gate   uintptr
 	words  gpu.Buffer
 	opens  []func()
+	made   []uintptr
 }
 
 func (c *scene) program() *program {
 	p := &program{scene: c}
 	p.engine, p.thread = c.Engine()
+	c.t.Cleanup(func() { // a real context outlives the test
+		for _, raw := range p.made {
+			p.thread.Do(func() { _ = p.engine.DestroyStream(raw) }) // unless the device is lost
+		}
+	})
 	image, _ := kernels.Image(c.Device.Info().Driver) // a stand-in takes any
 	p.thread.Do(func() { p.gate = got(p.engine.Kernel(append(image, 0), kernels.Gate)) })
 	buffer, words := c.Words(16) // now, since an allocation can wait for the device
@@ -55,6 +61,7 @@ const blocking, nonBlocking = 0, 1
 func (p *program) stream(flags int) (raw uintptr) {
 	symbol := []string{"cuStreamCreate", "hipStreamCreateWithFlags"}[p.Kind.Vendor()]
 	p.thread.Do(func() { require.NoError(p.t, p.engine.Call(symbol, &raw, flags)) })
+	p.made = append(p.made, raw)
 	return raw
 }
 
@@ -272,9 +279,12 @@ func TestAStreamMayBeDestroyedOnceItsWaitHasTimedOut(t *testing.T) {
 				var streams []*gpu.Stream
 				var opens []func()
 				for range 12 {
-					raw := p.stream(nonBlocking)
-					streams, opens = append(streams, got(c.Device.Adopt(raw))), append(opens, p.hold(raw))
+					streams = append(streams, got(c.Device.Adopt(p.stream(nonBlocking))))
 				}
+				for _, raw := range p.made {
+					opens = append(opens, p.hold(raw))
+				}
+				p.made = nil
 				marked := c.Mark(streams[0])
 				if obstacle != "" {
 					end = c.Obstruct(other, obstacle)
@@ -368,7 +378,7 @@ func TestInterruptedWaitsUseNothingUp(t *testing.T) {
 				require.NoError(t, rig.Receive(t, result))
 			}
 		}
-		interrupt(2000)
+		interrupt(*interruptions) // the runtime keeps as many goroutines and timers as it ever needed at once
 		ignored, goroutines, bytes, adoptions := goleak.IgnoreCurrent(), runtime.NumGoroutine(), liveHeap(), c.Device.Stats().Streams
 		before, _ := c.Live()
 		interrupt(*interruptions)

@@ -152,7 +152,7 @@ func (s *source) Ring(e driver.Event, b driver.Bell, asked bool) error {
 		if err == nil && s.side == 0 {
 			// Counted first, lest two streams both take the last queue.
 			if err = errNoQueue; int(d.queued.Add(1))+d.options.EngineStreams <= d.info.Queues || asked {
-				s.side, err = drv.NewStream()
+				s.side, err = drv.NewSideStream()
 			}
 			if err != nil {
 				d.queued.Add(-1)

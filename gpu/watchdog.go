@@ -193,7 +193,7 @@ func (g *watchdog) queryEvent() (done bool, err error) {
 func (g *watchdog) probeDevice() (err error) {
 	d := g.dev
 	if g.stream == 0 {
-		if g.stream, err = d.driver.NewStream(); err != nil {
+		if g.stream, err = d.driver.NewSideStream(); err != nil {
 			return err
 		}
 		d.queued.Add(1)

@@ -41,6 +41,7 @@ func (d *device) legacyOf(at C.gn_device) (*legacyStream, error) {
 	if l := d.legacy[at]; l != nil {
 		return l, nil
 	}
+	d.freePlace(at)
 	follower := C.gn_stream_new(at, 0)
 	if err := d.check(follower); err != nil {
 		return nil, err

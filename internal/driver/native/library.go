@@ -131,6 +131,7 @@ func open(v Vendor, named string, ordinal int) (driver.Driver, error) {
 		d.hip.init(int(info.version))
 		d.indirect.Store(true)
 	}
+	_ = d.keepPlaces(dev, placesAtOpen) // the next call meets any failure again
 	return d, nil
 }
 

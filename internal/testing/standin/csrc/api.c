@@ -52,9 +52,24 @@ EXPORT int NAME(cuThreadExchangeStreamCaptureMode, hipThreadExchangeStreamCaptur
 
 // Streams.
 
+// CUDA enlarges its pool of streams when that is full, and to do so waits as a free does.
+static int make_room_for_stream(context *c) {
+  enum { FIRST_POOL = 35, MORE = 43 };
+  BLOCK_WHILE(c->holding);
+  int made = 0;
+  for (stream *s = streams; s; s = s->next) made += s->object.context == c && s->object.live && !s->hidden;
+  if (made < FIRST_POOL + MORE * c->enlarged) return OK;
+  c->enlarged++;
+  hold(c, &c->freeing, 1);
+  int status = wait_for_context(c);
+  hold(c, &c->freeing, -1);
+  return status;
+}
+
 EXPORT int NAME(cuStreamCreate, hipStreamCreateWithFlags)(handle *h, unsigned flags) {
   ENTER(NEED_HEALTH);
   if (flags > STREAM_NON_BLOCKING) return INVALID_VALUE;
+  if (!HIP) TRY(make_room_for_stream(current()));
   *h = new_stream(current(), !flags)->object.handle;
   return OK;
 }

@@ -85,7 +85,8 @@ struct context {
   uint64_t id; // a primary context keeps its handle through a reset, but not this
   unsigned flags;
   int holding; // calls that wait for its work, and keep others out meanwhile
-  int freeing; // those of them that free memory
+  int freeing; // those of them that free memory, or enlarge the pool of streams
+  int enlarged; // how often that was done
 };
 
 typedef struct {
