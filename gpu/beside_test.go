@@ -235,9 +235,25 @@ func TestNoWaitHoldsUpTheProgramByMakingAStream(t *testing.T) {
 				result := inBackground(func() error { return s.Sync(rig.Context(t)) })
 				rig.Eventually(t, "the wait had lasted", func() bool { return c.Device.Stats().OldestWait > 200*time.Millisecond })
 				require.NoError(t, rig.Receive(t, inBackground(func() error { return c.markAndWait(other) })))
+				require.True(t, name != "a bell" || gpu.HasSideStream(s))
 				open()
 				require.NoError(t, rig.Receive(t, result))
 			})
 		})
 	}
+}
+
+func TestAdoptedStreamsThatComeAndGoKeepGettingBells(t *testing.T) {
+	eachScene(t, gpu.Options{EngineStreams: 1}, func(t *testing.T, c *scene) {
+		c.needsCUDA()
+		p := c.program()
+		raw := p.stream(nonBlocking)
+		for range c.Device.Info().Queues/2 + 1 { // more than were reserved
+			s, open := got(c.Device.Adopt(raw)), p.hold(raw)
+			result := inBackground(func() error { return s.Sync(rig.Context(t)) })
+			rig.Eventually(t, "it had a bell", func() bool { return gpu.HasSideStream(s) })
+			open()
+			require.NoError(t, errors.Join(rig.Receive(t, result), s.Close()))
+		}
+	})
 }

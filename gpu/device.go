@@ -61,6 +61,8 @@ type Device struct {
 	released chan struct{}
 	sweeping sync.Mutex // orders the frees that follow Close
 
+	spareSides chan spareSide // nil if they are made on demand
+
 	mu         sync.Mutex
 	streams    map[int]*Stream
 	lastStream int
@@ -95,7 +97,10 @@ func newDevice(r *reactor.Reactor, drv driver.Driver, o Options) (*Device, error
 	if err = d.waits.Init(); err != nil {
 		return nil, err
 	}
+	d.reserve()
 	if err = d.loop.Attach((*part)(d)); err != nil {
+		d.watchdog.release()
+		d.dropSpareSides()
 		d.waits.LeaveLoop()
 		return nil, err
 	}

@@ -134,6 +134,7 @@ func (d *Device) release(closed func()) {
 		s.retire(false)
 	}
 	d.watchdog.release()
+	d.dropSpareSides()
 
 	// An event behind finished work, or a word, needs a moment more.
 	for naps := 0; d.reclaim() && naps < 20 && !d.loop.Virtual(); naps++ {
@@ -295,14 +296,14 @@ func (s *Stream) retire(own bool) {
 	}
 }
 
-func (s *Stream) dropSide(drv driver.Driver) error {
+func (s *Stream) dropSide(driver.Driver) error {
 	s.sideMu.Lock()
 	defer s.sideMu.Unlock()
 	if s.side == 0 {
 		return nil
 	}
 	s.dev.queued.Add(-1)
-	return drv.DestroyStream(s.side)
+	return s.dev.keepSide(spareSide{s.side, true})
 }
 
 // keepOrphan keeps work that may still run. With an error no event tells its end,

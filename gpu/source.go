@@ -140,8 +140,6 @@ func (s *source) MayRing() bool {
 	return streams <= d.info.Queues && (d.options.EngineStreams > 0 || d.adopted.Load() == 0)
 }
 
-var errNoQueue = errors.New("no hardware queue is left for a side stream")
-
 func (s *source) Ring(e driver.Event, b driver.Bell, asked bool) error {
 	d := s.dev
 	return d.call(func(drv driver.Driver) error {
@@ -152,7 +150,7 @@ func (s *source) Ring(e driver.Event, b driver.Bell, asked bool) error {
 		if err == nil && s.side == 0 {
 			// Counted first, lest two streams both take the last queue.
 			if err = errNoQueue; int(d.queued.Add(1))+d.options.EngineStreams <= d.info.Queues || asked {
-				s.side, err = drv.NewSideStream()
+				s.side, err = d.takeSide(asked)
 			}
 			if err != nil {
 				d.queued.Add(-1)

@@ -46,10 +46,12 @@ type Stream struct {
 }
 
 // NewStream makes a stream that does not synchronise with the default one.
-// Past 4,096 streams it fails with gpuring.ErrLimit.
+// On CUDA that can wait for every running kernel. Past 4,096 streams it fails with gpuring.ErrLimit.
 func (d *Device) NewStream() (*Stream, error) {
 	return d.addStream(madeStream, func(s *Stream) (err error) {
-		s.handle, err = d.driver.NewStream()
+		if err = d.reserveSides(); err == nil {
+			s.handle, err = d.driver.NewStream()
+		}
 		return err
 	})
 }

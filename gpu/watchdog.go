@@ -38,6 +38,7 @@ type watchdog struct {
 	inProbes    atomic.Bool   // at most one tick is
 	stream      driver.Stream // inside Group.Alone
 	event       driver.Event
+	probed      bool
 	warnedStuck atomic.Bool
 
 	mu     sync.Mutex
@@ -193,9 +194,12 @@ func (g *watchdog) queryEvent() (done bool, err error) {
 func (g *watchdog) probeDevice() (err error) {
 	d := g.dev
 	if g.stream == 0 {
-		if g.stream, err = d.driver.NewSideStream(); err != nil {
+		if g.stream, err = d.driver.NewStream(); err != nil {
 			return err
 		}
+	}
+	if !g.probed {
+		g.probed = true
 		d.queued.Add(1)
 	}
 	// One at a time, lest probes fill the queue of a device that runs nothing.

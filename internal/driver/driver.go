@@ -104,8 +104,6 @@ type Driver interface {
 	// NewStream makes a stream that does not synchronise with the default one.
 	// It may wait for every running kernel, and hold up other threads' launches meanwhile.
 	NewStream() (Stream, error)
-	// NewSideStream is NewStream for a wait's own use. The first few do not wait so.
-	NewSideStream() (Stream, error)
 	// Adopt returns the handle to use for a raw one, as the caller's thread means
 	// it. 0 and 1 are the default stream, and 2 is the thread's own, of the current
 	// context if that is on this device, and else of the primary one.

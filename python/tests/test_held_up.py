@@ -121,13 +121,14 @@ def test_a_raw_stream_may_be_destroyed_once_its_wait_has_ended(engine, ending):
 
 
 def test_streams_whose_waits_were_cancelled_are_let_go(engine, held_up):
+    handles = [engine.stream().cuda_stream for _ in range(600)]  # now, since making one can wait for the device
     made = engine.stream()
     made.work(HOUR)
     kept = weakref.WeakSet()
 
     async def main():
-        for _ in range(600):
-            stream = Owner(engine.stream().cuda_stream)
+        for handle in handles:
+            stream = Owner(handle)
             engine.call("cuStreamWaitEvent", ctypes.c_void_p(stream.cuda_stream), event, 0)
             kept.add(stream)
             gpuring.synchronize_async(stream).cancel()

@@ -12,7 +12,7 @@ import (
 )
 
 // device implements driver.Driver, whose comments hold for its methods. They are
-// in streams.go, places.go, events.go, legacy.go, bell.go and, for memory, kernels and graphs, work.go.
+// in streams.go, events.go, legacy.go, bell.go and, for memory, kernels and graphs, work.go.
 type device struct {
 	*library
 	c      C.gn_device // the primary context
@@ -25,7 +25,6 @@ type device struct {
 	indirect atomic.Bool
 	streams  table[driver.Stream, stream]
 	events   table[driver.Event, event]
-	places   sync.Map // by C.gn_device
 
 	legacyMu sync.Mutex
 	legacy   map[C.gn_device]*legacyStream
@@ -75,10 +74,6 @@ func (d *device) release() error {
 	for _, l := range d.legacy { // its context may be gone
 		C.gn_event_destroy(l.at, l.probe)
 		C.gn_stream_destroy(l.at, l.follower)
-	}
-	for key := range d.places.Range {
-		for at, _ := key.(C.gn_device); d.freePlace(at); {
-		}
 	}
 	return d.check(C.gn_close(d.c))
 }

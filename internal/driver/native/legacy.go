@@ -4,6 +4,7 @@ package native
 import "C"
 
 import (
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -26,6 +27,7 @@ type legacyStream struct {
 	at       C.gn_device
 	follower C.gn_stream // a blocking stream with no work
 	probe    C.gn_event  // of whoever has set syncing
+	settled  sync.Once
 
 	records, synced atomic.Uint64 // on the follower; and how many of them a sync has covered
 	syncing         atomic.Bool
@@ -35,13 +37,13 @@ type legacyStream struct {
 // fedFor is how long a default stream counts as fed, once later work was found on it.
 const fedFor = int64(time.Second)
 
+// legacyOf is first called before any wait, since making a stream can hold up the program's launches.
 func (d *device) legacyOf(at C.gn_device) (*legacyStream, error) {
 	d.legacyMu.Lock()
 	defer d.legacyMu.Unlock()
 	if l := d.legacy[at]; l != nil {
 		return l, nil
 	}
-	d.freePlace(at)
 	follower := C.gn_stream_new(at, 0)
 	if err := d.check(follower); err != nil {
 		return nil, err
@@ -51,7 +53,6 @@ func (d *device) legacyOf(at C.gn_device) (*legacyStream, error) {
 		C.gn_stream_destroy(at, follower.value)
 		return nil, err
 	}
-	C.gn_stream_sync(at, follower.value) // a new stream may have work of the driver's, which is no lag
 	if d.legacy == nil {
 		d.legacy = map[C.gn_device]*legacyStream{}
 	}
@@ -78,6 +79,7 @@ func (d *device) RecordSync(s driver.Stream, e driver.Event, word, value uint64,
 	if err != nil {
 		return err
 	}
+	l.settled.Do(func() { C.gn_stream_sync(at, l.follower) }) // a new stream may have work of the driver's, which is no lag
 	ev.recording.Lock()
 	defer ev.recording.Unlock()
 	made, err := d.eventIn(ev, at)

@@ -90,7 +90,7 @@ func (d *device) newStream() (*stream, error) {
 	return &stream{kind: madeStream, at: d.c, raw: r.value}, nil
 }
 
-func (d *device) handOut() (driver.Stream, error) {
+func (d *device) NewStream() (driver.Stream, error) {
 	st, err := d.newStream()
 	if err != nil {
 		return 0, err
@@ -137,10 +137,8 @@ func (d *device) Adopt(raw uintptr) (driver.Stream, error) {
 		return 0, errs.New(gpuring.CodeOf(err), "cannot adopt stream %#x on %v device %d: %w", raw, d.vendor, d.info.Ordinal, err)
 	case st.at == d.c && (d.vendor == CUDA || st.raw == C.GN_STREAM_LEGACY):
 		return driver.Stream(st.raw), nil
-	case st.raw == C.GN_STREAM_LEGACY:
-		if _, first := d.placesIn(st.at); first {
-			_ = d.keepPlaces(st.at, 1) // the next call meets any failure again
-		}
+	case d.vendor == CUDA && st.raw == C.GN_STREAM_LEGACY:
+		_, _ = d.legacyOf(st.at) // a record meets any failure again
 	}
 	return d.adopted(st), nil
 }

@@ -69,9 +69,6 @@ func (d *Driver) NewStream() (driver.Stream, error) {
 	return d.openStream("NewStream", false)
 }
 
-// NewSideStream is NewStream.
-func (d *Driver) NewSideStream() (driver.Stream, error) { return d.NewStream() }
-
 func (d *Driver) openStream(call string, whole bool) (driver.Stream, error) {
 	d.mu.Lock()
 	defer d.unlock()

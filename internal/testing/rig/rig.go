@@ -129,7 +129,24 @@ func New(t testing.TB, kind Kind, c Config) *Rig {
 		r.Control, err = standin.Control(r.Library)
 		require.NoError(t, err)
 	}
-	return r.Beside(0, c.Device)
+	opened := r.Beside(0, c.Device)
+	if kind == CUDA {
+		roomForStreams(t)
+	}
+	return opened
+}
+
+// roomForStreams lets a test make a few streams while a gate runs. The real context outlives
+// the tests, and to enlarge its pool of streams would wait for that gate.
+func roomForStreams(t testing.TB) {
+	d, err := native.Open(native.CUDA, "", 0)
+	require.NoError(t, err)
+	defer func() { require.NoError(t, d.Close(false)) }()
+	for range 16 {
+		s, err := d.NewStream()
+		require.NoError(t, err)
+		defer func() { require.NoError(t, d.DestroyStream(s)) }()
+	}
 }
 
 // Beside opens one more device on the same reactor and library.
