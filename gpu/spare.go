@@ -45,17 +45,19 @@ var errNoQueue = errors.New("no hardware queue is left for a side stream")
 
 // takeSide makes one on CUDA only for a plan that asks for a bell.
 func (d *Device) takeSide(asked bool) (driver.Stream, error) {
-	select {
-	case side := <-d.spareSides:
-		idle := !side.used
-		if side.used {
-			idle, _ = d.driver.QueryStream(side.stream)
+	for range len(d.spareSides) {
+		select {
+		case side := <-d.spareSides:
+			idle := !side.used
+			if side.used {
+				idle, _ = d.driver.QueryStream(side.stream)
+			}
+			if idle {
+				return side.stream, nil
+			}
+			_ = d.keepSide(side)
+		default:
 		}
-		if idle {
-			return side.stream, nil
-		}
-		_ = d.keepSide(side)
-	default:
 	}
 	if d.spareSides != nil && !asked {
 		return 0, errNoQueue

@@ -26,16 +26,15 @@ type device struct {
 	streams  table[driver.Stream, stream]
 	events   table[driver.Event, event]
 
-	legacyMu sync.Mutex
-	legacy   map[C.gn_device]*legacyStream
-	syncing  sync.RWMutex // held, shared, by each thread that is in a legacy stream's sync
+	legacy  table[C.gn_device, legacyStream]
+	syncing sync.RWMutex // held, shared, by each thread that is in a legacy stream's sync
 
 	imagesMu sync.Mutex
 	images   map[driver.Module]unsafe.Pointer // C copies, kept while the module is loaded
 }
 
 // table holds what we know of a handle. Reading it takes no lock.
-type table[K ~uintptr, V any] struct{ sync.Map }
+type table[K comparable, V any] struct{ sync.Map }
 
 func (t *table[K, V]) find(handle K) *V {
 	value, _ := t.Load(handle)
@@ -71,9 +70,9 @@ func (d *device) Close(leak bool) error {
 
 func (d *device) release() error {
 	defer d.syncing.Unlock()
-	for _, l := range d.legacy { // its context may be gone
-		C.gn_event_destroy(l.at, l.probe)
-		C.gn_stream_destroy(l.at, l.follower)
+	for _, value := range d.legacy.Range {
+		l, _ := value.(*legacyStream)
+		l.destroy()
 	}
 	return d.check(C.gn_close(d.c))
 }

@@ -4,7 +4,6 @@ package native
 import "C"
 
 import (
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -27,7 +26,6 @@ type legacyStream struct {
 	at       C.gn_device
 	follower C.gn_stream // a blocking stream with no work
 	probe    C.gn_event  // of whoever has set syncing
-	settled  sync.Once
 
 	records, synced atomic.Uint64 // on the follower; and how many of them a sync has covered
 	syncing         atomic.Bool
@@ -39,9 +37,7 @@ const fedFor = int64(time.Second)
 
 // legacyOf is first called before any wait, since making a stream can hold up the program's launches.
 func (d *device) legacyOf(at C.gn_device) (*legacyStream, error) {
-	d.legacyMu.Lock()
-	defer d.legacyMu.Unlock()
-	if l := d.legacy[at]; l != nil {
+	if l := d.legacy.find(at); l != nil {
 		return l, nil
 	}
 	follower := C.gn_stream_new(at, 0)
@@ -53,11 +49,18 @@ func (d *device) legacyOf(at C.gn_device) (*legacyStream, error) {
 		C.gn_stream_destroy(at, follower.value)
 		return nil, err
 	}
-	if d.legacy == nil {
-		d.legacy = map[C.gn_device]*legacyStream{}
+	C.gn_stream_sync(at, follower.value) // a new stream may have work of the driver's, which is no lag
+	l := &legacyStream{at: at, follower: follower.value, probe: probe.value}
+	if _, second := d.legacy.LoadOrStore(at, l); second {
+		l.destroy()
 	}
-	d.legacy[at] = &legacyStream{at: at, follower: follower.value, probe: probe.value}
-	return d.legacy[at], nil
+	return d.legacy.find(at), nil
+}
+
+// destroy does nothing if the context is gone.
+func (l *legacyStream) destroy() {
+	C.gn_event_destroy(l.at, l.probe)
+	C.gn_stream_destroy(l.at, l.follower)
 }
 
 // followerLags records e on the follower, and reports whether the default stream has work.
@@ -79,7 +82,6 @@ func (d *device) RecordSync(s driver.Stream, e driver.Event, word, value uint64,
 	if err != nil {
 		return err
 	}
-	l.settled.Do(func() { C.gn_stream_sync(at, l.follower) }) // a new stream may have work of the driver's, which is no lag
 	ev.recording.Lock()
 	defer ev.recording.Unlock()
 	made, err := d.eventIn(ev, at)
