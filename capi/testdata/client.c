@@ -534,6 +534,9 @@ static void case_cuda_timeouts(void) {
   _Atomic uint64_t *open = launch_gate(native_of(s));
   for (int i = 0; i < 1500; i++) FAILS(TIMEOUT, gpuring_sync_with(s, 0, 0, 0, &m));
   CHECK(stats().pending_marks <= 9);
+  // A helper that is already past its event would be held up with the handle, and a wait must then stay for it.
+  CU(standin_hang, "cuEventCreate", 1);
+  while (!((int (*)(const char *))dlsym(cuda, "standin_hung"))("cuEventCreate")) FAILS(TIMEOUT, gpuring_sync_with(s, 0, 0, MS, &m));
   hold_up_records(1);
   FAILS(TIMEOUT, gpuring_sync_with(s, 0, 0, 200 * MS, &m));
   OK(gpuring_stream_keep(s, 0, &in_use));
