@@ -39,10 +39,14 @@ var errTakesNoWork = errs.New(gpuring.ErrInvalid, "a stream from AdoptEvent or A
 // Adopt itself fails with that code for a stream of another device, and while the
 // program has loaded another vendor library that the handle may belong to.
 func (d *Device) Adopt(raw uintptr) (*Stream, error) {
-	return d.addStream(adoptedStream, func(s *Stream) (err error) {
+	s, err := d.addStream(adoptedStream, func(s *Stream) (err error) {
 		s.handle, err = d.driver.Adopt(raw)
 		return err
 	})
+	if err == nil && s.raw == legacyHandle && s.handle != legacyHandle { // of another context
+		d.beforehand(func() error { d.driver.Prepare(s.handle); return nil })
+	}
+	return s, err
 }
 
 // AdoptEvent serves an event of the program's own, from its raw handle, as a stream

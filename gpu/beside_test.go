@@ -210,6 +210,7 @@ func TestAFaultEndsNoWaitWhileACallHasItsRawHandle(t *testing.T) {
 // fillPool makes streams until CUDA has no room for another. It finds the end of the pool by the call that waits.
 func (p *program) fillPool() {
 	const enlargedBy = 43
+	rig.Eventually(p.t, "the spare streams were made", func() bool { return !gpu.Reserving(p.Device) })
 	timer := p.Stream()
 	p.Busy(timer, 300*time.Millisecond)
 	for m := p.Mark(timer); !got(m.Poll()); {

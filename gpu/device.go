@@ -62,6 +62,7 @@ type Device struct {
 	sweeping sync.Mutex // orders the frees that follow Close
 
 	spareSides chan spareSide // nil if they are made on demand
+	reserving  atomic.Bool
 
 	mu         sync.Mutex
 	streams    map[int]*Stream
@@ -97,13 +98,14 @@ func newDevice(r *reactor.Reactor, drv driver.Driver, o Options) (*Device, error
 	if err = d.waits.Init(); err != nil {
 		return nil, err
 	}
-	d.reserve()
+	if d.info.Driver == "cuda" {
+		d.spareSides = make(chan spareSide, d.info.Queues/2)
+	}
 	if err = d.loop.Attach((*part)(d)); err != nil {
-		d.watchdog.release()
-		d.dropSpareSides()
 		d.waits.LeaveLoop()
 		return nil, err
 	}
+	d.beforehand(d.reserve)
 	return d, nil
 }
 

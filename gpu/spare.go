@@ -2,13 +2,15 @@ package gpu
 
 import (
 	"errors"
+	"time"
 
 	"github.com/gpuring/gpuring/internal/driver"
+	"github.com/gpuring/gpuring/internal/wait"
 )
 
 // CUDA takes streams from a pool. To enlarge that, as driver 580 does at every 43rd, it waits for all
 // running kernels and holds up the program's launches. So the streams that waits need are made
-// beforehand, in calls that may block anyway. On HIP an idle stream would take a hardware queue.
+// beforehand. On HIP an idle stream would take a hardware queue.
 
 // spareSide is a side stream that no stream has.
 type spareSide struct {
@@ -16,17 +18,35 @@ type spareSide struct {
 	used   bool // it may still wait for a closed stream's work
 }
 
-// reserve makes the watchdog's stream, and the side streams if adopted streams may have bells.
-// A failure costs only those, and the next call meets it again.
-func (d *Device) reserve() {
-	if d.info.Driver != "cuda" {
+// beforehand runs fn, but stays for it only briefly: in Python, a wait with a deadline may be what opens the
+// device. If fn fails, or is left out because another is held up, a wait makes what it needs.
+func (d *Device) beforehand(fn func() error) {
+	if d.spareSides == nil || d.reserving.Swap(true) {
 		return
 	}
-	d.spareSides = make(chan spareSide, d.info.Queues/2)
-	d.watchdog.stream, _ = d.driver.NewStream()
-	if d.options.EngineStreams > 0 {
-		_ = d.reserveSides()
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		defer d.reserving.Store(false)
+		_ = d.untimed(fn)
+	}()
+	select {
+	case <-done:
+	case <-time.After(wait.WaitDoubt):
 	}
+}
+
+// reserve makes the streams for the default stream and the watchdog, and for the bells of adopted streams.
+func (d *Device) reserve() error {
+	d.driver.Prepare(legacyHandle)
+	probing, err := d.driver.NewStream()
+	if err != nil {
+		return err
+	}
+	if d.watchdog.reserved.Store(uintptr(probing)); d.options.EngineStreams == 0 {
+		return nil
+	}
+	return d.reserveSides()
 }
 
 // reserveSides makes as many as auto can use.

@@ -38,7 +38,7 @@ type watchdog struct {
 	inProbes    atomic.Bool   // at most one tick is
 	stream      driver.Stream // inside Group.Alone
 	event       driver.Event
-	probed      bool
+	reserved    atomic.Uintptr // to become stream
 	warnedStuck atomic.Bool
 
 	mu     sync.Mutex
@@ -194,12 +194,11 @@ func (g *watchdog) queryEvent() (done bool, err error) {
 func (g *watchdog) probeDevice() (err error) {
 	d := g.dev
 	if g.stream == 0 {
-		if g.stream, err = d.driver.NewStream(); err != nil {
-			return err
+		if g.stream = driver.Stream(g.reserved.Swap(0)); g.stream == 0 {
+			if g.stream, err = d.driver.NewStream(); err != nil {
+				return err
+			}
 		}
-	}
-	if !g.probed {
-		g.probed = true
 		d.queued.Add(1)
 	}
 	// One at a time, lest probes fill the queue of a device that runs nothing.
@@ -231,7 +230,9 @@ func (g *watchdog) release() {
 	if g.event != 0 {
 		_ = g.dev.driver.DestroyEvent(g.event)
 	}
-	if g.stream != 0 {
-		_ = g.dev.driver.DestroyStream(g.stream)
+	for _, s := range []driver.Stream{g.stream, driver.Stream(g.reserved.Load())} {
+		if s != 0 {
+			_ = g.dev.driver.DestroyStream(s)
+		}
 	}
 }

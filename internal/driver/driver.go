@@ -108,6 +108,8 @@ type Driver interface {
 	// it. 0 and 1 are the default stream, and 2 is the thread's own, of the current
 	// context if that is on this device, and else of the primary one.
 	Adopt(raw uintptr) (Stream, error)
+	// Prepare makes any stream that RecordSync would have to for s, and may block as NewStream does.
+	Prepare(s Stream)
 	// AdoptEvent returns the handle by which Query and After know a program's event.
 	AdoptEvent(raw uintptr) (Event, error)
 	// AdoptContext returns a stream that takes only records, for all the work of the

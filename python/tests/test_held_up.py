@@ -120,6 +120,15 @@ def test_a_raw_stream_may_be_destroyed_once_its_wait_has_ended(engine, ending):
     assert engine.violations() == ""
 
 
+def test_the_wait_that_opens_the_device_keeps_its_deadline(engine):
+    stream = engine.stream(blocking=True)
+    stream.work(HOUR)
+    gpuring.close()
+    with engine.holding_up("cuStreamCreate", *HELD_UP):
+        times_out(stream)
+        times_out(0)
+
+
 def test_streams_whose_waits_were_cancelled_are_let_go(engine, held_up):
     handles = [engine.stream().cuda_stream for _ in range(600)]  # now, since making one can wait for the device
     made = engine.stream()

@@ -119,9 +119,11 @@ func TestAWaitOnAnotherContextsDefaultStreamAddsNoStream(t *testing.T) {
 		r.leaves = true
 		thread.Do(func() {
 			own := must(engine.NewContext(0))
-			s, before := must(r.Adopt(0)), r.control.Live().Streams
+			s := must(r.Adopt(0))
+			r.Prepare(s)
+			before := r.control.Live().Streams
 			require.NoError(t, r.RecordSync(s, e, 0, 0, false))
-			must(r.Adopt(0))
+			r.Prepare(s)
 			require.Equal(t, before, r.control.Live().Streams)
 			require.NoError(t, engine.DestroyContext(own))
 		})

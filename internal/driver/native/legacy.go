@@ -35,7 +35,12 @@ type legacyStream struct {
 // fedFor is how long a default stream counts as fed, once later work was found on it.
 const fedFor = int64(time.Second)
 
-// legacyOf is first called before any wait, since making a stream can hold up the program's launches.
+func (d *device) Prepare(s driver.Stream) {
+	if at, raw := d.locate(s); d.vendor == CUDA && raw == C.GN_STREAM_LEGACY {
+		_, _ = d.legacyOf(at) // a record meets any failure again
+	}
+}
+
 func (d *device) legacyOf(at C.gn_device) (*legacyStream, error) {
 	if l := d.legacy.find(at); l != nil {
 		return l, nil

@@ -130,8 +130,6 @@ func open(v Vendor, named string, ordinal int) (driver.Driver, error) {
 	if v == HIP {
 		d.hip.init(int(info.version))
 		d.indirect.Store(true)
-	} else {
-		_, _ = d.legacyOf(dev) // a record meets any failure again
 	}
 	return d, nil
 }

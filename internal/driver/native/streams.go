@@ -137,8 +137,6 @@ func (d *device) Adopt(raw uintptr) (driver.Stream, error) {
 		return 0, errs.New(gpuring.CodeOf(err), "cannot adopt stream %#x on %v device %d: %w", raw, d.vendor, d.info.Ordinal, err)
 	case st.at == d.c && (d.vendor == CUDA || st.raw == C.GN_STREAM_LEGACY):
 		return driver.Stream(st.raw), nil
-	case d.vendor == CUDA && st.raw == C.GN_STREAM_LEGACY:
-		_, _ = d.legacyOf(st.at) // a record meets any failure again
 	}
 	return d.adopted(st), nil
 }

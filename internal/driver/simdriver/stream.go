@@ -69,6 +69,9 @@ func (d *Driver) NewStream() (driver.Stream, error) {
 	return d.openStream("NewStream", false)
 }
 
+// Prepare has nothing to make.
+func (*Driver) Prepare(driver.Stream) {}
+
 func (d *Driver) openStream(call string, whole bool) (driver.Stream, error) {
 	d.mu.Lock()
 	defer d.unlock()
