@@ -44,7 +44,7 @@ func (d *Device) Adopt(raw uintptr) (*Stream, error) {
 		return err
 	})
 	if err == nil && s.raw == legacyHandle && s.handle != legacyHandle { // of another context
-		d.beforehand(func() error { d.driver.Prepare(s.handle); return nil })
+		d.beforehand(&d.preparing, func() error { d.driver.Prepare(s.handle); return nil })
 	}
 	return s, err
 }

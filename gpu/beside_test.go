@@ -11,6 +11,7 @@ import (
 
 	"github.com/gpuring/gpuring"
 	"github.com/gpuring/gpuring/gpu"
+	"github.com/gpuring/gpuring/internal/devices"
 	"github.com/gpuring/gpuring/internal/driver/kernels"
 	"github.com/gpuring/gpuring/internal/testing/rig"
 	"github.com/gpuring/gpuring/internal/wait"
@@ -210,7 +211,6 @@ func TestAFaultEndsNoWaitWhileACallHasItsRawHandle(t *testing.T) {
 // fillPool makes streams until CUDA has no room for another. It finds the end of the pool by the call that waits.
 func (p *program) fillPool() {
 	const enlargedBy = 43
-	rig.Eventually(p.t, "the spare streams were made", func() bool { return !gpu.Reserving(p.Device) })
 	timer := p.Stream()
 	p.Busy(timer, 300*time.Millisecond)
 	for m := p.Mark(timer); !got(m.Poll()); {
@@ -256,5 +256,22 @@ func TestAdoptedStreamsThatComeAndGoKeepGettingBells(t *testing.T) {
 			open()
 			require.NoError(t, errors.Join(rig.Receive(t, result), s.Close()))
 		}
+	})
+}
+
+func TestAnotherContextIsPreparedThoughTheOpeningIsHeldUp(t *testing.T) {
+	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
+		if c.needsCUDA(); c.Control == nil {
+			t.Skip("only a stand-in can be held up at will")
+		}
+		engine, thread := c.Engine()
+		c.Control.Hang("cuStreamCreate")
+		defer c.Control.Unhang("cuStreamCreate")
+		d := got(devices.Native(c.Reactor, c.Kind.Vendor(), c.Library, 0, gpu.Options{}))
+		thread.Do(func() {
+			got(engine.NewContext(0))
+			got(d.Adopt(0))
+		})
+		rig.Eventually(t, "each context's stream was being made", func() bool { return c.Control.Hung("cuStreamCreate") == 2 })
 	})
 }

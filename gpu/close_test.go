@@ -224,7 +224,6 @@ func TestStreamsThatComeAndGoHoldLittle(t *testing.T) {
 	rig.EachInjectable(t, func(t *testing.T, kind rig.Kind) {
 		c := newScene(t, kind, everyWay[0], gpu.Options{Plan: plan.MustParse("flag")})
 		require.NoError(t, c.Stream().Close())
-		rig.Eventually(t, "the spare streams were made", func() bool { return !gpu.Reserving(c.Device) })
 		before, _ := c.Live() // the driver may keep a few idle streams
 		for range 600 {       // more than a page has words
 			s := c.Stream()

@@ -61,8 +61,8 @@ type Device struct {
 	released chan struct{}
 	sweeping sync.Mutex // orders the frees that follow Close
 
-	spareSides chan spareSide // nil if they are made on demand
-	reserving  atomic.Bool
+	spareSides           chan spareSide // nil if they are made on demand
+	reserving, preparing atomic.Bool    // at its opening; for another context
 
 	mu         sync.Mutex
 	streams    map[int]*Stream
@@ -105,7 +105,7 @@ func newDevice(r *reactor.Reactor, drv driver.Driver, o Options) (*Device, error
 		d.waits.LeaveLoop()
 		return nil, err
 	}
-	d.beforehand(d.reserve)
+	d.beforehand(&d.reserving, d.reserve)
 	return d, nil
 }
 

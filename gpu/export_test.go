@@ -68,6 +68,3 @@ func QuerySeemsStuck(d *Device) bool {
 
 // UsePoint makes p the point of the marks of s that name none.
 func UsePoint(s *Stream, p *Point) { s.point = p }
-
-// Reserving reports whether spare streams are still being made.
-func Reserving(d *Device) bool { return d.reserving.Load() }

@@ -2,6 +2,7 @@ package gpu
 
 import (
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"github.com/gpuring/gpuring/internal/driver"
@@ -18,18 +19,20 @@ type spareSide struct {
 	used   bool // it may still wait for a closed stream's work
 }
 
-// beforehand runs fn, but stays for it only briefly: in Python, a wait with a deadline may be what opens the
-// device. If fn fails, or is left out because another is held up, a wait makes what it needs.
-func (d *Device) beforehand(fn func() error) {
-	if d.spareSides == nil || d.reserving.Swap(true) {
+// beforehand runs fn, but stays for it only briefly once it has begun: in Python, a wait with a deadline may be
+// what opens the device. If fn fails, or is left out because one is still running, a wait makes what it needs.
+func (d *Device) beforehand(running *atomic.Bool, fn func() error) {
+	if d.spareSides == nil || running.Swap(true) {
 		return
 	}
-	done := make(chan struct{})
+	begun, done := make(chan struct{}), make(chan struct{})
 	go func() {
 		defer close(done)
-		defer d.reserving.Store(false)
+		defer running.Store(false)
+		close(begun)
 		_ = d.untimed(fn)
 	}()
+	<-begun
 	select {
 	case <-done:
 	case <-time.After(wait.WaitDoubt):

@@ -161,6 +161,7 @@ func (r *Rig) Beside(ordinal int, o gpu.Options) *Rig {
 		other.Device, err = devices.Open(r.Reactor, string(r.Kind), ordinal, o)
 	}
 	require.NoError(t, err)
+	Eventually(t, "the spare streams were made", func() bool { return !core.Reserving(other.Device) })
 
 	image := []byte("a stand-in takes any image")
 	if r.Library == "" {
