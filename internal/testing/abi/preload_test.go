@@ -72,8 +72,11 @@ func TestThePreloadsTableIsTheDrivers(t *testing.T) {
 				continue
 			}
 			want := `^ ?CU(stream|event|context) `
-			if kind == "FLAGS" {
+			switch kind {
+			case "FLAGS":
 				want = `^ ?(unsigned int \*?flags|CUdevice\w* dev)`
+			case "STATUS": // the one that is on the stack
+				want = `^ ?size_t \*numDependencies_out`
 			}
 			base, _, _ := strings.Cut(name, "_")
 			fits := false
