@@ -295,7 +295,7 @@ func TestTheProgramsOwnCopyOfALibraryIsUsed(t *testing.T) {
 			d := must(native.Open(target.vendor, "", 0))
 			s := must(d.Adopt(0))
 			must(d.NewStream())
-			require.Positive(t, control.Live().Streams)
+			require.Equal(t, 1, control.Live().Streams)
 
 			other := must(standin.Build(target.vendor))
 			must(standin.Engine(target.vendor, other))
