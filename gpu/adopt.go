@@ -34,7 +34,8 @@ var errTakesNoWork = errs.New(gpuring.ErrInvalid, "a stream from AdoptEvent or A
 // 0 and 1 are the default stream, and 2 is the per-thread one, which needs a caller
 // that has locked its thread. They are those of the thread's current context if that
 // is on this device, and else of the primary one. Marking them under another context
-// of the device, or 2 on another thread, fails with gpuring.ErrForeignStream.
+// of the device, or 2 on another thread, fails with gpuring.ErrForeignStream. On CUDA, the
+// first adoption of a context's default stream makes a stream, as NewStream does.
 //
 // Adopt itself fails with that code for a stream of another device, and while the
 // program has loaded another vendor library that the handle may belong to.
@@ -43,8 +44,8 @@ func (d *Device) Adopt(raw uintptr) (*Stream, error) {
 		s.handle, err = d.driver.Adopt(raw)
 		return err
 	})
-	if err == nil && s.raw == legacyHandle && s.handle != legacyHandle { // of another context
-		d.beforehand(&d.preparing, func() error { d.driver.Prepare(s.handle); return nil })
+	if err == nil && s.raw == legacyHandle {
+		d.prepareDefault(s.handle)
 	}
 	return s, err
 }

@@ -230,6 +230,7 @@ func TestNoWaitHoldsUpTheProgramByMakingAStream(t *testing.T) {
 				raw := s.Handle()
 				if name == "the default stream" {
 					raw, s = p.stream(blocking), got(c.Device.Adopt(0))
+					rig.UntilPrepared(t)
 				}
 				p.fillPool()
 				open := p.hold(raw)
@@ -259,7 +260,31 @@ func TestAdoptedStreamsThatComeAndGoKeepGettingBells(t *testing.T) {
 	})
 }
 
-func TestAnotherContextIsPreparedThoughTheOpeningIsHeldUp(t *testing.T) {
+func TestADeviceThatIsOpenedWhileKernelsRunHoldsUpNoLaunch(t *testing.T) {
+	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
+		c.needsCUDA()
+		p, e := c.program(), c.event()
+		own, other := c.Stream(), p.stream(nonBlocking)
+		p.fillPool()
+		open := p.hold(own.Handle())
+		e.record(own)
+		d := got(devices.Native(c.Reactor, c.Kind.Vendor(), c.Library, 0, gpu.Options{StallAfter: 10 * time.Millisecond}))
+		streams := []*gpu.Stream{got(d.Adopt(own.Handle())), got(d.AdoptEvent(uintptr(e.raw))), got(d.AllStreams())}
+		for _, s := range streams {
+			requireCode(t, gpuring.ErrTimeout, s.Sync(briefly(t)))
+		}
+		result := inBackground(func() error { return streams[0].Sync(rig.Context(t)) })
+		rig.Eventually(t, "the wait had lasted", func() bool { return d.Stats().OldestWait > 200*time.Millisecond })
+		p.hold(other)()
+		p.untilIdle(other)
+		require.Empty(t, result)
+		open()
+		require.NoError(t, errors.Join(rig.Receive(t, result), d.Close(rig.Context(t))))
+	})
+}
+
+// The program may destroy that context as soon as the call has returned.
+func TestAdoptingAnotherContextsDefaultStreamLeavesNoCallBehind(t *testing.T) {
 	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
 		if c.needsCUDA(); c.Control == nil {
 			t.Skip("only a stand-in can be held up at will")
@@ -267,11 +292,15 @@ func TestAnotherContextIsPreparedThoughTheOpeningIsHeldUp(t *testing.T) {
 		engine, thread := c.Engine()
 		c.Control.Hang("cuStreamCreate")
 		defer c.Control.Unhang("cuStreamCreate")
-		d := got(devices.Native(c.Reactor, c.Kind.Vendor(), c.Library, 0, gpu.Options{}))
-		thread.Do(func() {
-			got(engine.NewContext(0))
-			got(d.Adopt(0))
+		result := inBackground(func() (err error) {
+			thread.Do(func() {
+				got(engine.NewContext(0))
+				_, err = c.Device.Adopt(0)
+			})
+			return err
 		})
-		rig.Eventually(t, "each context's stream was being made", func() bool { return c.Control.Hung("cuStreamCreate") == 2 })
+		rig.UntilStack(t, "the caller itself made the stream", "(*Device).Adopt(", "gn_stream_new")
+		c.Control.Unhang("cuStreamCreate")
+		require.NoError(t, rig.Receive(t, result))
 	})
 }

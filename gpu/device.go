@@ -61,8 +61,8 @@ type Device struct {
 	released chan struct{}
 	sweeping sync.Mutex // orders the frees that follow Close
 
-	spareSides           chan spareSide // nil if they are made on demand
-	reserving, preparing atomic.Bool    // at its opening; for another context
+	spareSides chan spareSide // nil if they are made on demand
+	prepared   atomic.Bool    // for the primary context's default stream
 
 	mu         sync.Mutex
 	streams    map[int]*Stream
@@ -99,13 +99,15 @@ func newDevice(r *reactor.Reactor, drv driver.Driver, o Options) (*Device, error
 		return nil, err
 	}
 	if d.info.Driver == "cuda" {
-		d.spareSides = make(chan spareSide, d.info.Queues/2)
+		d.spareSides = make(chan spareSide, d.info.Queues/2+1)
 	}
 	if err = d.loop.Attach((*part)(d)); err != nil {
 		d.waits.LeaveLoop()
 		return nil, err
 	}
-	d.beforehand(&d.reserving, d.reserve)
+	if o.EngineStreams > 0 {
+		d.beforehand(d.reserveSides)
+	}
 	return d, nil
 }
 

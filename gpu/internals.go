@@ -75,9 +75,6 @@ func (internals) BeginSync(s *Stream, options []MarkOption, how wait.Manner) (Ma
 func (internals) Track(s *Stream) *wait.Track { return &s.track }
 func (internals) Group(d *Device) *wait.Group { return &d.waits }
 
-// Reserving reports whether d is still making its spare streams.
-func (internals) Reserving(d *Device) bool { return d.reserving.Load() }
-
 // StopReleases keeps closed devices out of their drivers for good, as the process exits.
 func (internals) StopReleases() { lingering.Lock() }
 

@@ -2,7 +2,6 @@ package gpu
 
 import (
 	"errors"
-	"sync/atomic"
 	"time"
 
 	"github.com/gpuring/gpuring/internal/driver"
@@ -10,8 +9,8 @@ import (
 )
 
 // CUDA takes streams from a pool. To enlarge that, as driver 580 does at every 43rd, it waits for all
-// running kernels and holds up the program's launches. So the streams that waits need are made
-// beforehand. On HIP an idle stream would take a hardware queue.
+// running kernels, and no later one starts meanwhile. So side streams are made only when the caller makes
+// a stream too, or has stated EngineStreams. On HIP an idle stream would take a hardware queue.
 
 // spareSide is a side stream that no stream has.
 type spareSide struct {
@@ -20,17 +19,16 @@ type spareSide struct {
 }
 
 // beforehand runs fn, but stays for it only briefly once it has begun: in Python, a wait with a deadline may be
-// what opens the device. If fn fails, or is left out because one is still running, a wait makes what it needs.
-func (d *Device) beforehand(running *atomic.Bool, fn func() error) {
-	if d.spareSides == nil || running.Swap(true) {
+// what opens the device or adopts a stream.
+func (d *Device) beforehand(fn func() error) {
+	if d.spareSides == nil {
 		return
 	}
 	begun, done := make(chan struct{}), make(chan struct{})
 	go func() {
 		defer close(done)
-		defer running.Store(false)
 		close(begun)
-		_ = d.untimed(fn)
+		_ = d.untimed(fn) // a wait does without, or meets the failure again
 	}()
 	<-begun
 	select {
@@ -39,20 +37,18 @@ func (d *Device) beforehand(running *atomic.Bool, fn func() error) {
 	}
 }
 
-// reserve makes the streams for the default stream and the watchdog, and for the bells of adopted streams.
-func (d *Device) reserve() error {
-	d.driver.Prepare(legacyHandle)
-	probing, err := d.driver.NewStream()
-	if err != nil {
-		return err
+// prepareDefault makes what a wait for the default stream s needs. The program may destroy
+// a context of its own once the call has returned, so only the primary one's is left running.
+func (d *Device) prepareDefault(s driver.Stream) {
+	prepare := func() error { return d.driver.Prepare(s) }
+	if s != legacyHandle {
+		_ = d.untimed(prepare) // a wait meets the failure again
+	} else if !d.prepared.Swap(true) {
+		d.beforehand(prepare)
 	}
-	if d.watchdog.reserved.Store(uintptr(probing)); d.options.EngineStreams == 0 {
-		return nil
-	}
-	return d.reserveSides()
 }
 
-// reserveSides makes as many as auto can use.
+// reserveSides makes as many as auto and the watchdog can use.
 func (d *Device) reserveSides() error {
 	for range cap(d.spareSides) - len(d.spareSides) {
 		side, err := d.driver.NewStream()

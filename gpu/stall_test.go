@@ -286,12 +286,12 @@ func TestPoisonEndsWaitsWhileTheLoopIsStuck(t *testing.T) {
 func TestStuckLaunchesHoldFewThreads(t *testing.T) {
 	rig.EachInjectable(t, onBothLoops(gpu.Options{StuckAfter: soon}, func(t *testing.T, c *scene) {
 		const callers, admitted = 40, 8
-		watched, open := c.gated()
-		m := c.Mark(watched)
 		streams := make([]*gpu.Stream, callers)
-		for i := range streams {
+		for i := range streams { // first, since making one can wait for a gate
 			streams[i] = c.Stream()
 		}
+		watched, open := c.gated()
+		m := c.Mark(watched)
 		c.Gate(streams...)
 		inside, resume := c.Hang(rig.Launch)
 		results := make(chan error, callers)
@@ -307,6 +307,7 @@ func TestStuckLaunchesHoldFewThreads(t *testing.T) {
 			err := s.Sync(briefly(t))
 			require.Contains(t, []gpuring.Code{gpuring.ErrStuck, gpuring.ErrTimeout}, gpuring.CodeOf(err))
 		}
+		requirePending(t, m)
 		open()
 		require.NoError(t, m.Wait(rig.Context(t)), "completions are still seen")
 

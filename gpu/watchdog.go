@@ -38,7 +38,6 @@ type watchdog struct {
 	inProbes    atomic.Bool   // at most one tick is
 	stream      driver.Stream // inside Group.Alone
 	event       driver.Event
-	reserved    atomic.Uintptr // to become stream
 	warnedStuck atomic.Bool
 
 	mu     sync.Mutex
@@ -189,21 +188,20 @@ func (g *watchdog) queryEvent() (done bool, err error) {
 	return g.dev.driver.Query(g.event)
 }
 
-// probeDevice makes an empty submission on a private stream, since some drivers
-// report a lost device only then.
-func (g *watchdog) probeDevice() (err error) {
+// probeDevice makes an empty submission on a private stream, if it can have one, since
+// some drivers report a lost device only then.
+func (g *watchdog) probeDevice() error {
 	d := g.dev
+	// One at a time, lest probes fill the queue of a device that runs nothing.
+	done, err := g.queryEvent()
+	if !done {
+		return err
+	}
 	if g.stream == 0 {
-		if g.stream = driver.Stream(g.reserved.Swap(0)); g.stream == 0 {
-			if g.stream, err = d.driver.NewStream(); err != nil {
-				return err
-			}
+		if g.stream, err = d.takeSide(false); err != nil {
+			return err
 		}
 		d.queued.Add(1)
-	}
-	// One at a time, lest probes fill the queue of a device that runs nothing.
-	if done, err := g.queryEvent(); !done {
-		return err
 	}
 	return d.driver.Record(g.stream, g.event, 0, 0)
 }
@@ -230,9 +228,7 @@ func (g *watchdog) release() {
 	if g.event != 0 {
 		_ = g.dev.driver.DestroyEvent(g.event)
 	}
-	for _, s := range []driver.Stream{g.stream, driver.Stream(g.reserved.Load())} {
-		if s != 0 {
-			_ = g.dev.driver.DestroyStream(s)
-		}
+	if g.stream != 0 {
+		_ = g.dev.driver.DestroyStream(g.stream)
 	}
 }

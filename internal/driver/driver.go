@@ -109,7 +109,7 @@ type Driver interface {
 	// context if that is on this device, and else of the primary one.
 	Adopt(raw uintptr) (Stream, error)
 	// Prepare makes any stream that RecordSync would have to for s, and may block as NewStream does.
-	Prepare(s Stream)
+	Prepare(s Stream) error
 	// AdoptEvent returns the handle by which Query and After know a program's event.
 	AdoptEvent(raw uintptr) (Event, error)
 	// AdoptContext returns a stream that takes only records, for all the work of the

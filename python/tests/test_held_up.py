@@ -120,7 +120,7 @@ def test_a_raw_stream_may_be_destroyed_once_its_wait_has_ended(engine, ending):
     assert engine.violations() == ""
 
 
-def test_the_wait_that_opens_the_device_keeps_its_deadline(engine):
+def test_the_first_wait_on_the_default_stream_keeps_its_deadline(engine):
     stream = engine.stream(blocking=True)
     stream.work(HOUR)
     gpuring.close()

@@ -120,10 +120,10 @@ func TestAWaitOnAnotherContextsDefaultStreamAddsNoStream(t *testing.T) {
 		thread.Do(func() {
 			own := must(engine.NewContext(0))
 			s := must(r.Adopt(0))
-			r.Prepare(s)
+			require.NoError(t, r.Prepare(s))
 			before := r.control.Live().Streams
 			require.NoError(t, r.RecordSync(s, e, 0, 0, false))
-			r.Prepare(s)
+			require.NoError(t, r.Prepare(s))
 			require.Equal(t, before, r.control.Live().Streams)
 			require.NoError(t, engine.DestroyContext(own))
 		})

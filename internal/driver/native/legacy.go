@@ -35,10 +35,11 @@ type legacyStream struct {
 // fedFor is how long a default stream counts as fed, once later work was found on it.
 const fedFor = int64(time.Second)
 
-func (d *device) Prepare(s driver.Stream) {
+func (d *device) Prepare(s driver.Stream) (err error) {
 	if at, raw := d.locate(s); d.vendor == CUDA && raw == C.GN_STREAM_LEGACY {
-		_, _ = d.legacyOf(at) // a record meets any failure again
+		_, err = d.legacyOf(at)
 	}
+	return err
 }
 
 func (d *device) legacyOf(at C.gn_device) (*legacyStream, error) {

@@ -70,7 +70,7 @@ func (d *Driver) NewStream() (driver.Stream, error) {
 }
 
 // Prepare has nothing to make.
-func (*Driver) Prepare(driver.Stream) {}
+func (*Driver) Prepare(driver.Stream) error { return nil }
 
 func (d *Driver) openStream(call string, whole bool) (driver.Stream, error) {
 	d.mu.Lock()

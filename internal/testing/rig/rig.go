@@ -161,7 +161,9 @@ func (r *Rig) Beside(ordinal int, o gpu.Options) *Rig {
 		other.Device, err = devices.Open(r.Reactor, string(r.Kind), ordinal, o)
 	}
 	require.NoError(t, err)
-	Eventually(t, "the spare streams were made", func() bool { return !core.Reserving(other.Device) })
+	if o.EngineStreams > 0 {
+		UntilPrepared(t)
+	}
 
 	image := []byte("a stand-in takes any image")
 	if r.Library == "" {
@@ -239,6 +241,12 @@ func Eventually(t testing.TB, what string, holds func() bool) {
 func UntilStack(t testing.TB, what string, parts ...string) {
 	t.Helper()
 	Eventually(t, what, func() bool { return anyStack(parts...) })
+}
+
+// UntilPrepared waits until no device is making streams in the background.
+func UntilPrepared(t testing.TB) {
+	t.Helper()
+	Eventually(t, "the streams were made", func() bool { return !anyStack("(*Device).beforehand") })
 }
 
 func anyStack(parts ...string) bool {

@@ -430,6 +430,7 @@ EXPORT int NAME(cuLaunchKernel, hipModuleLaunchKernel)(handle function_handle, u
                                                        unsigned bx, unsigned by, unsigned bz, unsigned shared_bytes,
                                                        handle h, void **params, void **extra) {
   ENTER(NEED_SUBMIT);
+  BLOCK_WHILE(!HIP && current()->freeing);
   FIND(function, f, FUNCTION, function_handle);
   FIND_STREAM(s, h);
   if (!f->module->object.live) return violation(INVALID_HANDLE, "the function's module is unloaded");
