@@ -304,3 +304,23 @@ func TestAdoptingAnotherContextsDefaultStreamLeavesNoCallBehind(t *testing.T) {
 		require.NoError(t, rig.Receive(t, result))
 	})
 }
+
+func TestAWaitForTheDefaultStreamMakesNoSecondStreamWhileTheFirstIsHeldUp(t *testing.T) {
+	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
+		if c.needsCUDA(); c.Control == nil {
+			t.Skip("only a stand-in can be held up at will")
+		}
+		open := c.program().hold(0)
+		before := c.Control.Calls("cuStreamCreate")
+		c.Control.Hang("cuStreamCreate")
+		defer c.Control.Unhang("cuStreamCreate")
+		s := got(c.Device.Adopt(0))
+		result := inBackground(func() error { return s.Sync(rig.Context(t)) })
+		rig.UntilStack(t, "its helper needed the stream", "RecordSync(", "legacyOf(")
+		c.Control.Unhang("cuStreamCreate")
+		rig.UntilPrepared(t)
+		open()
+		require.NoError(t, rig.Receive(t, result))
+		require.Equal(t, before+1, c.Control.Calls("cuStreamCreate"))
+	})
+}

@@ -38,7 +38,8 @@ type Options struct {
 	// greatest value: Info.MaxMarks.
 	MaxMarks int
 	// StallAfter is how long an awaited stream may make no progress before Health
-	// says so and the device is probed. The default is 10 s.
+	// says so and the device is probed. The default is 10 s. On CUDA the probe needs a
+	// spare stream, which NewStream or EngineStreams provides.
 	StallAfter time.Duration
 	// StallLimit, if set, poisons a device whose stream makes no progress so long.
 	StallLimit time.Duration

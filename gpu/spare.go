@@ -9,8 +9,8 @@ import (
 )
 
 // CUDA takes streams from a pool. To enlarge that, as driver 580 does at every 43rd, it waits for all
-// running kernels, and no later one starts meanwhile. So side streams are made only when the caller makes
-// a stream too, or has stated EngineStreams. On HIP an idle stream would take a hardware queue.
+// running kernels, and no later one starts meanwhile. So auto's side streams are made only when the caller
+// makes a stream too, or has stated EngineStreams. On HIP an idle stream would take a hardware queue.
 
 // spareSide is a side stream that no stream has.
 type spareSide struct {

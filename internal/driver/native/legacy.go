@@ -4,6 +4,7 @@ package native
 import "C"
 
 import (
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -24,7 +25,8 @@ import (
 // stream, it orders the others itself, and the event is recorded there.
 type legacyStream struct {
 	at       C.gn_device
-	follower C.gn_stream // a blocking stream with no work
+	making   sync.Mutex
+	follower C.gn_stream // a blocking stream with no work; 0 until it is made
 	probe    C.gn_event  // of whoever has set syncing
 
 	records, synced atomic.Uint64 // on the follower; and how many of them a sync has covered
@@ -43,7 +45,13 @@ func (d *device) Prepare(s driver.Stream) (err error) {
 }
 
 func (d *device) legacyOf(at C.gn_device) (*legacyStream, error) {
-	if l := d.legacy.find(at); l != nil {
+	if d.legacy.find(at) == nil {
+		d.legacy.LoadOrStore(at, &legacyStream{at: at})
+	}
+	l := d.legacy.find(at)
+	l.making.Lock()
+	defer l.making.Unlock()
+	if l.follower != 0 {
 		return l, nil
 	}
 	follower := C.gn_stream_new(at, 0)
@@ -56,17 +64,16 @@ func (d *device) legacyOf(at C.gn_device) (*legacyStream, error) {
 		return nil, err
 	}
 	C.gn_stream_sync(at, follower.value) // a new stream may have work of the driver's, which is no lag
-	l := &legacyStream{at: at, follower: follower.value, probe: probe.value}
-	if _, second := d.legacy.LoadOrStore(at, l); second {
-		l.destroy()
-	}
-	return d.legacy.find(at), nil
+	l.follower, l.probe = follower.value, probe.value
+	return l, nil
 }
 
 // destroy does nothing if the context is gone.
 func (l *legacyStream) destroy() {
-	C.gn_event_destroy(l.at, l.probe)
-	C.gn_stream_destroy(l.at, l.follower)
+	if l.follower != 0 {
+		C.gn_event_destroy(l.at, l.probe)
+		C.gn_stream_destroy(l.at, l.follower)
+	}
 }
 
 // followerLags records e on the follower, and reports whether the default stream has work.
