@@ -34,11 +34,12 @@ var errTakesNoWork = errs.New(gpuring.ErrInvalid, "a stream from AdoptEvent or A
 // 0 and 1 are the default stream, and 2 is the per-thread one, which needs a caller
 // that has locked its thread. They are those of the thread's current context if that
 // is on this device, and else of the primary one. Marking them under another context
-// of the device, or 2 on another thread, fails with gpuring.ErrForeignStream. On CUDA, the
-// first adoption of a context's default stream makes a stream, as NewStream does.
+// of the device, or 2 on another thread, fails with gpuring.ErrForeignStream.
 //
 // Adopt itself fails with that code for a stream of another device, and while the
 // program has loaded another vendor library that the handle may belong to.
+//
+// On CUDA, the first adoption of a context's default stream makes a stream, as NewStream does.
 func (d *Device) Adopt(raw uintptr) (*Stream, error) {
 	s, err := d.addStream(adoptedStream, func(s *Stream) (err error) {
 		s.handle, err = d.driver.Adopt(raw)
