@@ -135,6 +135,8 @@ func (s *stream) sync(point uint64, rows int, timeout time.Duration, slice bool,
 	how := wait.Timed
 	if (timeout < 0 || slice) && !core.Group(s.Device()).Blocked() {
 		how = wait.Untimed
+	} else if out != nil && timeout >= 0 && timeout < wait.LatestSync {
+		how = wait.Later
 	}
 	m, err := core.BeginSync(s.Stream, h.options(), how)
 	if err != nil {

@@ -38,17 +38,11 @@ var errTakesNoWork = errs.New(gpuring.ErrInvalid, "a stream from AdoptEvent or A
 //
 // Adopt itself fails with that code for a stream of another device, and while the
 // program has loaded another vendor library that the handle may belong to.
-//
-// On CUDA, the first adoption of a context's default stream makes a stream, as NewStream does.
 func (d *Device) Adopt(raw uintptr) (*Stream, error) {
-	s, err := d.addStream(adoptedStream, func(s *Stream) (err error) {
+	return d.addStream(adoptedStream, func(s *Stream) (err error) {
 		s.handle, err = d.driver.Adopt(raw)
 		return err
 	})
-	if err == nil && s.raw == legacyHandle {
-		d.prepareDefault(s.handle)
-	}
-	return s, err
 }
 
 // AdoptEvent serves an event of the program's own, from its raw handle, as a stream

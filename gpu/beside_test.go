@@ -58,33 +58,6 @@ func TestAHelperThatIsHeldUpBesideACopyIsNoStuckDriver(t *testing.T) {
 	})
 }
 
-func TestAWaitOnTheDefaultStreamIsCancelledThoughItsQueueFills(t *testing.T) {
-	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
-		c.needsCUDA()
-		p, s := c.program(), got(c.Device.Adopt(0))
-		raw := p.stream(blocking)
-		p.hold(raw)()
-		p.untilIdle(raw)
-		open := p.hold(raw)
-		ctx, cancel := context.WithCancel(rig.Context(t))
-		result := inBackground(func() error { return s.Sync(ctx) })
-		rig.UntilStack(t, "the driver's own sync began", "queryLegacy.func", "gn_stream_sync")
-		filled := inBackground(func() (err error) {
-			p.thread.Do(func() {
-				for i := 0; i < 2048 && err == nil; i++ {
-					err = p.engine.Launch(0, uintptr(core.Function(c.Kernel(kernels.Busy))), 0, 0, 0)
-				}
-			})
-			return err
-		})
-		rig.Eventually(t, "the wait had lasted", func() bool { return c.Device.Stats().OldestWait > 200*time.Millisecond })
-		cancel()
-		requireCode(t, gpuring.ErrCancelled, rig.Receive(t, result))
-		open()
-		require.NoError(t, rig.Receive(t, filled))
-	})
-}
-
 func TestWorkThatManyWaitsGaveUpOnIsReleasedWhenItEnds(t *testing.T) {
 	for _, closing := range []string{"the stream first", "the device alone"} {
 		t.Run(closing, func(t *testing.T) {
@@ -222,18 +195,13 @@ func (p *program) fillPool() {
 }
 
 func TestNoWaitHoldsUpTheProgramByMakingAStream(t *testing.T) {
-	for name, o := range map[string]gpu.Options{"a bell": {}, "a probe": {StallAfter: 10 * time.Millisecond}, "the default stream": {}} {
+	for name, o := range map[string]gpu.Options{"a bell": {}, "a probe": {StallAfter: 10 * time.Millisecond}} {
 		t.Run(name, func(t *testing.T) {
 			eachScene(t, o, func(t *testing.T, c *scene) {
 				c.needsCUDA()
 				p, other, s := c.program(), c.Stream(), c.Stream()
-				raw := s.Handle()
-				if name == "the default stream" {
-					raw, s = p.stream(blocking), got(c.Device.Adopt(0))
-					rig.UntilPrepared(t)
-				}
 				p.fillPool()
-				open := p.hold(raw)
+				open := p.hold(s.Handle())
 				result := inBackground(func() error { return s.Sync(rig.Context(t)) })
 				rig.Eventually(t, "the wait had lasted", func() bool { return c.Device.Stats().OldestWait > 200*time.Millisecond })
 				require.NoError(t, rig.Receive(t, inBackground(func() error { return c.markAndWait(other) })))
@@ -280,47 +248,5 @@ func TestADeviceThatIsOpenedWhileKernelsRunHoldsUpNoLaunch(t *testing.T) {
 		require.Empty(t, result)
 		open()
 		require.NoError(t, errors.Join(rig.Receive(t, result), d.Close(rig.Context(t))))
-	})
-}
-
-// The program may destroy that context as soon as the call has returned.
-func TestAdoptingAnotherContextsDefaultStreamLeavesNoCallBehind(t *testing.T) {
-	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
-		if c.needsCUDA(); c.Control == nil {
-			t.Skip("only a stand-in can be held up at will")
-		}
-		engine, thread := c.Engine()
-		c.Control.Hang("cuStreamCreate")
-		defer c.Control.Unhang("cuStreamCreate")
-		result := inBackground(func() (err error) {
-			thread.Do(func() {
-				got(engine.NewContext(0))
-				_, err = c.Device.Adopt(0)
-			})
-			return err
-		})
-		rig.UntilStack(t, "the caller itself made the stream", "(*Device).Adopt(", "gn_stream_new")
-		c.Control.Unhang("cuStreamCreate")
-		require.NoError(t, rig.Receive(t, result))
-	})
-}
-
-func TestAWaitForTheDefaultStreamMakesNoSecondStreamWhileTheFirstIsHeldUp(t *testing.T) {
-	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
-		if c.needsCUDA(); c.Control == nil {
-			t.Skip("only a stand-in can be held up at will")
-		}
-		open := c.program().hold(0)
-		before := c.Control.Calls("cuStreamCreate")
-		c.Control.Hang("cuStreamCreate")
-		defer c.Control.Unhang("cuStreamCreate")
-		s := got(c.Device.Adopt(0))
-		result := inBackground(func() error { return s.Sync(rig.Context(t)) })
-		rig.UntilStack(t, "its helper needed the stream", "RecordSync(", "legacyOf(")
-		c.Control.Unhang("cuStreamCreate")
-		rig.UntilPrepared(t)
-		open()
-		require.NoError(t, rig.Receive(t, result))
-		require.Equal(t, before+1, c.Control.Calls("cuStreamCreate"))
 	})
 }

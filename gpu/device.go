@@ -41,6 +41,7 @@ type Device struct {
 	reactor  *reactor.Reactor
 	loop     *loop.Loop
 	driver   driver.Driver
+	syncer   driver.Syncer // nil unless it is CUDA's
 	info     Info
 	options  Options
 	waits    wait.Group
@@ -62,7 +63,6 @@ type Device struct {
 	sweeping sync.Mutex // orders the frees that follow Close
 
 	spareSides chan spareSide // nil if they are made on demand
-	prepared   atomic.Bool    // for the primary context's default stream
 
 	mu         sync.Mutex
 	streams    map[int]*Stream
@@ -99,6 +99,7 @@ func newDevice(r *reactor.Reactor, drv driver.Driver, o Options) (*Device, error
 		return nil, err
 	}
 	if d.info.Driver == "cuda" {
+		d.syncer, _ = drv.(driver.Syncer)
 		d.spareSides = make(chan spareSide, d.info.Queues/2+1)
 	}
 	if err = d.loop.Attach((*part)(d)); err != nil {

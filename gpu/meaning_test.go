@@ -202,72 +202,12 @@ func TestAWaitOnAStreamThatIsKeptFedEnds(t *testing.T) {
 				}
 				open := p.hold(fed)
 				result := sync(awaited)
-				if name != "default" { // not even later work that never ends holds it up
-					p.hold(fed)
-					open()
-					require.NoError(t, rig.Receive(t, result))
-					return
-				}
-				for { // the driver's own sync covers what it finds
-					next := p.hold(fed)
-					open()
-					select {
-					case err := <-result:
-						require.NoError(t, err)
-						return
-					case <-time.After(100 * time.Millisecond):
-						open = next
-					}
-				}
+				p.hold(fed) // not even later work that never ends holds it up
+				open()
+				require.NoError(t, rig.Receive(t, result))
 			})
 		})
 	}
-}
-
-func TestAWaitOnTheDefaultStreamCoversBlockingStreamsAndOrdersNone(t *testing.T) {
-	eachSync(t, true, func(t *testing.T, p *program, sync syncer) {
-		a, b := p.stream(blocking), p.stream(blocking)
-		p.hold(a)() // the kernel's first launch, after which the default stream may seem to have work
-		p.untilIdle(a)
-		open := p.hold(a)
-		result := sync(0)
-		p.hold(b)()
-		p.untilIdle(b)
-		require.Empty(t, result)
-		open()
-		require.NoError(t, rig.Receive(t, result))
-	})
-}
-
-func TestSyncOrdersNoStreamsWhileTheDefaultStreamHasWorkOfItsOwn(t *testing.T) {
-	for _, form := range []string{"untimed", "timed"} {
-		eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
-			c.needsCUDA()
-			p, s, ctx := c.program(), got(c.Device.Adopt(0)), rig.Context(t)
-			a, b := p.stream(blocking), p.stream(blocking)
-			openOwn, open := p.hold(0), p.hold(a)
-			result := inBackground(func() error { return syncs[form](ctx, s) })
-			rig.Eventually(t, "the wait had lasted", func() bool { return c.Device.Stats().OldestWait > 50*time.Millisecond })
-			p.hold(b)()
-			openOwn()
-			p.untilIdle(b)
-			require.Empty(t, result)
-			open()
-			require.NoError(t, rig.Receive(t, result))
-		})
-	}
-}
-
-func TestALaterWaitOnTheDefaultStreamCoversNothingThatFollows(t *testing.T) {
-	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
-		p, s := c.program(), got(c.Device.Adopt(0))
-		open := p.hold(0)
-		m := got(core.BeginSync(s, nil, wait.Later))
-		core.Track(s).Flush() // in case its helper got no processor in time
-		p.hold(0)
-		open()
-		require.NoError(t, m.Wait(rig.Context(t)))
-	})
 }
 
 // The scene fails if the driver meets a destroyed handle. A GPU's crashes.

@@ -73,20 +73,21 @@ func (s *Stream) markAfter(options []MarkOption, work func(driver.Driver, driver
 	case s.kind == adoptedEvent:
 		return s.marked(s.track.MarkEvent(described))
 	}
-	return s.marked(s.record(described.Estimator, &described, false, work))
+	return s.marked(s.record(described.Estimator, &described, work))
 }
 
 // record is Track.Record with the driver's calls.
-func (s *Stream) record(e *wait.Estimator, described *wait.Description, fed bool, work func(driver.Driver, driver.Stream) error) (uint64, error) {
+func (s *Stream) record(e *wait.Estimator, described *wait.Description, work func(driver.Driver, driver.Stream) error) (uint64, error) {
 	slot, now, err := s.begin()
 	if err != nil {
 		return 0, err
 	}
 	defer s.end(slot)
 	d, kind, word := s.dev, driver.PlainEvent, uint64(0)
+	synced := described == nil && s.track.Syncer != nil
 	if e.Band.Park == plan.Block {
 		kind = driver.BlockingEvent
-	} else if e.Band.Park == plan.Flag && d.info.Words && s.takesWork() {
+	} else if e.Band.Park == plan.Flag && d.info.Words && s.takesWork() && !synced {
 		if word, err = s.flagWord(); err != nil {
 			return 0, d.checked(err)
 		}
@@ -109,9 +110,12 @@ func (s *Stream) record(e *wait.Estimator, described *wait.Description, fed bool
 		described.LaunchedAt, now = s.launchedAt.Load(), d.loop.Now()
 	}
 	return s.track.Record(described, now, event, kind, func(seq uint64) (err error) {
-		if described == nil {
-			err = s.borrow(func() error { return d.driver.RecordSync(s.handle, event, word, seq, fed) })
-		} else {
+		switch {
+		case synced:
+			err = s.borrow(func() error { return d.syncer.StartSync(s.handle, event) })
+		case described == nil:
+			err = s.borrow(func() error { return d.driver.Record(s.handle, event, word, seq) })
+		default:
 			err = d.driver.Record(s.handle, event, word, seq)
 		}
 		if err == nil {

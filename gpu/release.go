@@ -137,15 +137,16 @@ func (d *Device) release(closed func()) {
 	d.dropSpareSides()
 
 	// An event behind finished work, or a word, needs a moment more.
-	for naps := 0; d.reclaim() && naps < 20 && !d.loop.Virtual(); naps++ {
+	busy := func() bool { return d.reclaim() || d.syncer != nil && d.syncer.Syncs() > 0 }
+	for naps := 0; busy() && naps < 20 && !d.loop.Virtual(); naps++ {
 		time.Sleep(time.Millisecond)
 	}
 	o := &d.owned
-	if _, stops := d.driver.(driver.Collected); !stops && (d.reclaim() || o.unmarked) {
+	if _, stops := d.driver.(driver.Collected); !stops && (busy() || o.unmarked) {
 		closed()
 		lingering.RLock()
 		defer lingering.RUnlock()
-		for nap := time.Millisecond; d.reclaim(); nap = min(2*nap, 250*time.Millisecond) {
+		for nap := time.Millisecond; busy(); nap = min(2*nap, 250*time.Millisecond) {
 			lingering.RUnlock()
 			time.Sleep(nap)
 			lingering.RLock()

@@ -24,8 +24,11 @@ func (s *Stream) initTrack() {
 		t.Kind, t.Lender = wait.Event, (*source)(s)
 	case s.raw == perThreadHandle:
 		t.Kind = wait.PerThread
-	case s.adopted() && s.raw != legacyHandle:
+	case s.adopted() && s.handle != legacyHandle: // the default stream of a program's own context ends with that
 		t.Lender = (*source)(s)
+	}
+	if t.Kind == wait.Stream && s.raw == legacyHandle && s.dev.syncer != nil {
+		t.Syncer = s.dev.syncer
 	}
 	if s.dev.info.Bells && s.kind != adoptedEvent {
 		t.Ringer = (*source)(s)
@@ -103,8 +106,11 @@ func (s *source) Block(e driver.Event) {
 	}
 }
 
-func (s *source) Record(e *wait.Estimator, fed bool) error {
-	_, err := (*Stream)(s).record(e, nil, fed, nil)
+func (s *source) Record(e *wait.Estimator) error {
+	if s.track.Syncer != nil && s.track.Lender == nil {
+		s.Clear() // while this is held up the mark is open, and so each look asks the stream
+	}
+	_, err := (*Stream)(s).record(e, nil, nil)
 	return err
 }
 

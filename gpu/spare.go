@@ -19,7 +19,7 @@ type spareSide struct {
 }
 
 // beforehand runs fn, but stays for it only briefly once it has begun: in Python, a wait with a deadline may be
-// what opens the device or adopts a stream.
+// what opens the device.
 func (d *Device) beforehand(fn func() error) {
 	if d.spareSides == nil {
 		return
@@ -34,17 +34,6 @@ func (d *Device) beforehand(fn func() error) {
 	select {
 	case <-done:
 	case <-time.After(wait.WaitDoubt):
-	}
-}
-
-// prepareDefault makes what a wait for the default stream s needs. The program may destroy
-// a context of its own once the call has returned, so only the primary one's is left running.
-func (d *Device) prepareDefault(s driver.Stream) {
-	prepare := func() error { return d.driver.Prepare(s) }
-	if s != legacyHandle {
-		_ = d.untimed(prepare) // a wait meets the failure again
-	} else if !d.prepared.Swap(true) {
-		d.beforehand(prepare)
 	}
 }
 

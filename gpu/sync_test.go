@@ -164,18 +164,23 @@ func BenchmarkSync(b *testing.B) {
 	r := rig.New(b, rig.Kinds()[0], rig.Config{})
 	for _, length := range []time.Duration{0, 10 * time.Microsecond, 500 * time.Microsecond} {
 		for _, ctx := range []context.Context{context.Background(), timed} {
-			b.Run(fmt.Sprintf("work=%v/deadline=%v", length, ctx == timed), func(b *testing.B) {
-				s, before := r.Stream(), cpuTime()
-				for b.Loop() {
-					if length > 0 {
-						r.Busy(s, length)
+			for _, stream := range []string{"created", "default"} {
+				b.Run(fmt.Sprintf("work=%v/deadline=%v/stream=%s", length, ctx == timed, stream), func(b *testing.B) {
+					s, before := r.Stream(), cpuTime()
+					if stream == "default" {
+						s = got(r.Device.Adopt(0))
 					}
-					if err := s.Sync(ctx); err != nil {
-						b.Fatal(err)
+					for b.Loop() {
+						if length > 0 {
+							r.Busy(s, length)
+						}
+						if err := s.Sync(ctx); err != nil {
+							b.Fatal(err)
+						}
 					}
-				}
-				b.ReportMetric(float64(cpuTime()-before)/float64(b.N), "cpu-ns/op")
-			})
+					b.ReportMetric(float64(cpuTime()-before)/float64(b.N), "cpu-ns/op")
+				})
+			}
 		}
 	}
 }

@@ -7,6 +7,7 @@ adds to a wait. It then checks that each kind of wait covers its work, and exits
 import argparse
 import asyncio
 import functools
+import itertools
 import statistics
 import sys
 import threading
@@ -158,13 +159,13 @@ def compare_per_thread(rate, step_ms, seconds, rounds):
 
 
 def compare_handovers(rate, seconds, rounds):
-    stream = torch.cuda.Stream()
+    streams = {"a created stream": torch.cuda.Stream(), "the default stream": torch.cuda.default_stream()}
     waits = WAITS | {"with a timeout": lambda stream: gpuring.synchronize(stream, timeout=10)}
-    for micros in (0, 50, 1000):
+    for (kind, stream), micros in itertools.product(streams.items(), (0, 50, 1000)):
         work = (stream, int(rate * micros / 1e6), max(int(seconds / 4 * 1e6 / (micros + 30)), 1))
         ways = {name: functools.partial(stepping, *work, wait) for name, wait in waits.items()}
         ways["gpuring.synchronize_async"] = lambda work=work: asyncio.run(awaiting(*work))
-        compare(f"one stream, {micros} us steps" if micros else "an idle stream", ways, rounds)
+        compare(f"{kind}, {micros} us steps" if micros else f"{kind}, idle", ways, rounds)
 
 
 def occupy(stream, rate, seconds=0.05):

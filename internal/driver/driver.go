@@ -97,6 +97,16 @@ type Bell interface {
 // stays valid after FreeHost and Close.
 type Collected interface{ Collected() }
 
+// Syncer is a Driver that can wait for CUDA's legacy default stream and order no streams.
+type Syncer interface {
+	// StartSync has another thread sleep in the vendor's sync of s. Until its next record e stands
+	// for that call, in Query and SyncEvent alone. The context's flags differ during StartSync. Where
+	// a record would block, it returns all the same for the primary context, and the call begins later.
+	StartSync(s Stream, e Event) error
+	// Syncs counts the threads that StartSync has left at work. Only a Close that leaks may precede their end.
+	Syncs() int
+}
+
 // Driver is one open device.
 type Driver interface {
 	Info() Info
@@ -108,8 +118,6 @@ type Driver interface {
 	// it. 0 and 1 are the default stream, and 2 is the thread's own, of the current
 	// context if that is on this device, and else of the primary one.
 	Adopt(raw uintptr) (Stream, error)
-	// Prepare makes any stream that RecordSync would have to for s, and may block as NewStream does.
-	Prepare(s Stream) error
 	// AdoptEvent returns the handle by which Query and After know a program's event.
 	AdoptEvent(raw uintptr) (Event, error)
 	// AdoptContext returns a stream that takes only records, for all the work of the
@@ -144,10 +152,6 @@ type Driver interface {
 	// refusal of that store is no error unless it is fatal. A capturing stream
 	// gives ErrCapturing, with nothing queued.
 	Record(s Stream, e Event, word, value uint64) error
-	// RecordSync is Record for a wait in place of SyncStream, which on a default stream
-	// covers as much but orders no streams. Only Query and SyncEvent see all of that.
-	// Fed says that the caller goes on to queue work, which the event must not cover.
-	RecordSync(s Stream, e Event, word, value uint64, fed bool) error
 	// Query reports whether e is done. It may race with a Record of e. On HIP it
 	// gives ErrCapturing while another library captures e's stream.
 	Query(e Event) (done bool, err error)

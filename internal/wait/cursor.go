@@ -102,8 +102,8 @@ func (c *cursor) begin(now int64) {
 	m := t.pending(c.seq)
 	park := m.Band.Park
 	means := predict.Means{
-		Word: park == plan.Flag && t.word != nil,
-		Bell: t.Ringer != nil && (park == plan.Bell || t.Ringer.MayRing()),
+		Word: !t.synced(m) && park == plan.Flag && t.word != nil,
+		Bell: !t.synced(m) && t.Ringer != nil && (park == plan.Bell || t.Ringer.MayRing()),
 	}
 	work := predict.Work{
 		Start: max(m.recordedAt, t.lastEnd), Returned: t.returned, Rested: t.rested, Awaited: m.awaitedAt,
@@ -139,7 +139,7 @@ func (c *cursor) doubted(now int64) bool {
 	if m.Band.Park == plan.Auto && t.Kind != Context {
 		c.step.At = min(c.step.At, c.doubtAt)
 	}
-	return due || t.lags || m.event == 0 && !t.direct
+	return due || t.lags && !t.synced(m) || m.event == 0 && !t.direct
 }
 
 // done learns from the wait, whose mark was seen done at now, and reports on it.
@@ -228,6 +228,7 @@ func (c *cursor) look(now int64, by *pollSet, rang bool) {
 			t.catchUp(now, by)
 		}
 	}
+	asked := looks && current() && c.askAside(now, first)
 	if !current() {
 		return
 	}
@@ -239,7 +240,7 @@ func (c *cursor) look(now int64, by *pollSet, rang bool) {
 	} else {
 		c.set.schedule(c, c.step.At)
 	}
-	if doubted {
+	if doubted && !asked {
 		t.doubt()
 	}
 }

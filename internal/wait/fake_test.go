@@ -156,7 +156,7 @@ func (s *fakeSource) Done(e driver.Event) (done bool, err error) {
 	return done && err == nil, err
 }
 
-func (s *fakeSource) Record(*Estimator, bool) error {
+func (s *fakeSource) Record(*Estimator) error {
 	_, err := (*fake)(s).record(nil)
 	return err
 }

@@ -15,7 +15,8 @@ import (
 // made by a helper goroutine: for each track, at most one that asks and one that records.
 //
 // The owner of a stream may destroy it once a wait has returned. So a helper uses the
-// stream only while a wait wants that, and the last wait does not return during a use.
+// stream only while a wait wants that, and the last wait does not return during a use. A Syncer's
+// record is a use too, since the program must find its context's flags as it left them.
 
 // Lender is a Source whose owner may destroy it. Neither method fails.
 type Lender interface {
@@ -76,6 +77,7 @@ func (t *Track) help() {
 	unhurried := t.Lender != nil && !t.kept && (!t.isOpen(t.last) || !t.begun || t.pending(t.last).abandoned)
 	if t.askingAt = sys.Now(); !unhurried {
 		t.ask(nil)
+		t.keepAsking()
 	}
 	if t.askingAt = 0; t.recordingAt != 0 || !unhurried && !t.wantsEvent() {
 		return
@@ -180,15 +182,21 @@ func (t *Track) doubt() {
 
 // ask ends every mark if the stream is idle.
 func (t *Track) ask(by *pollSet) {
-	if !t.use() {
+	if !t.wanted() {
 		return
+	}
+	if t.Lender != nil {
+		t.uses++
 	}
 	seq, asOf, open := t.last, t.opens, t.isOpen(t.last)
 	t.mu.Unlock()
 	idle, err := t.Source.Done(0)
 	now := t.group.Loop.Now()
 	t.mu.Lock()
-	t.unuse()
+	if t.Lender != nil {
+		t.unuse()
+	}
+	defer t.answers.Add(1)
 	if t.asked = max(t.asked, asOf); idle {
 		t.lags = t.end(seq, asOf, now, by) && !open || t.lags
 	} else if open {
@@ -196,24 +204,21 @@ func (t *Track) ask(by *pollSet) {
 	}
 }
 
-// use begins a use of the stream, unless no wait wants one. A mark of Record stands
+// wanted reports whether a wait wants the stream used. A mark of Record stands
 // without its stream, so once its waits were given up, later ones do not ask that.
-func (t *Track) use() bool {
+func (t *Track) wanted() bool {
 	wanted := t.isOpen(t.last) && !t.pending(t.last).abandoned
 	for i := range t.cursors {
 		c := &t.cursors[i]
 		wanted = wanted || c.waits > 0 && !t.pending(c.seq).abandoned
 	}
-	if wanted {
-		t.uses++
-	}
 	return wanted
 }
 
-func (t *Track) inUse() bool { return t.uses > 0 && t.Lender != nil }
+func (t *Track) inUse() bool { return t.uses > 0 }
 
 func (t *Track) unuse() {
-	if t.uses--; t.uses > 0 || t.Lender == nil {
+	if t.uses--; t.uses > 0 {
 		return
 	}
 	if t.leaving > 0 {
@@ -240,7 +245,7 @@ func (t *Track) giveUp(seq uint64) {
 	if m := t.pending(seq); m.count() == 0 {
 		t.abandon(m, true)
 	}
-	for t.inUse() && !t.kept && !t.watched() && t.Err() == nil {
+	for t.inUse() && (!t.kept || t.Syncer != nil) && !t.watched() && t.Err() == nil {
 		t.awaitUnused()
 	}
 	if t.Lender != nil && !t.watched() {

@@ -35,7 +35,7 @@ type opening struct {
 	refusal  error // why it could not be made
 	captured error // or cannot be just now, which fails only a call that is making it
 	begun    bool  // by Begin, and not by Record alone
-	fed      bool  // as for Source.Record
+	fed      bool  // its caller goes on to queue work
 	direct   bool  // it is not to be recorded yet, and a look asks the stream
 }
 
@@ -91,7 +91,12 @@ func (t *Track) Begin(d Description, how Manner) (seq uint64, err error) {
 	length, known := d.length()
 	usual := t.Kind == Stream && d.Band.Park == plan.Auto
 	t.begun, t.fed = true, how == Later
-	t.direct = t.Kind == Event || how == Untimed && usual && t.prompt == 0 && known && max(length, d.Told) < surelyDoubted
+	length = max(length, d.Told)
+	short := usual && t.prompt == 0 && known && length < surelyDoubted
+	t.direct, t.syncAt = t.Kind == Event || how == Untimed && short, 0
+	if t.Syncer != nil && how == Timed && short {
+		t.syncAt = now + length + soonestDoubted
+	}
 	inline := t.Kind == PerThread || how == Untimed && !usual
 	if how == Untimed || inline || t.direct {
 		t.ask(nil)
@@ -182,10 +187,11 @@ func (t *Track) Record(d *Description, now int64, e driver.Event, kind driver.Ev
 		if seq, err = t.open(*d, now, false); err == nil {
 			t.pending(seq).explicit = true
 		}
-	} else if seq = t.last; t.wantsEvent() && t.use() {
-		defer t.unuse()
-	} else {
+	} else if seq = t.last; !t.wantsEvent() {
 		seq = t.done.Load()
+	} else if t.Lender != nil || t.Syncer != nil {
+		t.uses++
+		defer t.unuse()
 	}
 	for err == nil && t.isOpen(seq) {
 		asOf := t.opens
@@ -233,6 +239,9 @@ func (t *Track) wantsEvent() bool {
 // putOff reports whether the open mark is still too young for a record that may be wasted.
 // One that follows the stream's own launches is not: it says when their memory is free.
 func (t *Track) putOff() bool {
+	if t.Syncer != nil {
+		return !t.maySync()
+	}
 	m, over := t.pending(t.last), t.abandoned-mostWasted
 	if t.group.RecordsQueue || m.Band.Park == plan.Flag || m.Band.Park == plan.Block {
 		over = int(t.Peers.wasted.Load()) - mostWasted
@@ -308,9 +317,12 @@ func (t *Track) record() {
 	if !t.wantsEvent() {
 		return
 	}
-	seq, asOf, estimator, fed := t.last, t.opens, t.pending(t.last).Estimator, t.fed
+	if t.syncAt != 0 {
+		t.prompt = promptWaits
+	}
+	seq, asOf, estimator := t.last, t.opens, t.pending(t.last).Estimator
 	t.mu.Unlock()
-	err := t.Source.Record(estimator, fed)
+	err := t.Source.Record(estimator)
 	t.mu.Lock()
 	t.refuse(seq, asOf, err)
 }

@@ -18,9 +18,8 @@ type Source interface {
 	Done(e driver.Event) (bool, error)
 	// Block is Done that returns only when the event is done, or the track has failed.
 	Block(e driver.Event)
-	// Record calls Track.Record for the open mark. It may block for as long as work
-	// runs. Fed says that the mark's caller goes on to queue work.
-	Record(e *Estimator, fed bool) error
+	// Record calls Track.Record for the open mark. It may block for as long as work runs.
+	Record(e *Estimator) error
 }
 
 // Kind is what a track's marks stand for.
@@ -40,6 +39,7 @@ type Track struct {
 	Source Source
 	Ringer Ringer // nil if there are no bells
 	Lender Lender // nil unless the stream's owner may destroy it
+	Syncer Syncer // nil unless it is CUDA's default stream
 	Peers  *Peers
 	Kind   Kind
 	ID     int
@@ -67,6 +67,7 @@ type Track struct {
 	bell         bellState
 	opening
 	handover
+	asking
 
 	lastEnd  int64  // when the last watched mark ended
 	returned int64  // when the last wait ended

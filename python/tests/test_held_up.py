@@ -124,7 +124,7 @@ def test_the_first_wait_on_the_default_stream_keeps_its_deadline(engine):
     stream = engine.stream(blocking=True)
     stream.work(HOUR)
     gpuring.close()
-    with engine.holding_up("cuStreamCreate", *HELD_UP):
+    with engine.holding_up("cuCtxGetFlags", *HELD_UP):
         times_out(stream)
         times_out(0)
 

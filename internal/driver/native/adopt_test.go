@@ -112,24 +112,6 @@ func TestDefaultStreamKeepsItsContextWhereTheThreadHasNone(t *testing.T) {
 	})
 }
 
-func TestAWaitOnAnotherContextsDefaultStreamAddsNoStream(t *testing.T) {
-	each(t, cudaOnly(standins), func(t *testing.T, r *rig) {
-		engine, thread := r.engine()
-		e := r.event(driver.PlainEvent)
-		r.leaves = true
-		thread.Do(func() {
-			own := must(engine.NewContext(0))
-			s := must(r.Adopt(0))
-			require.NoError(t, r.Prepare(s))
-			before := r.control.Live().Streams
-			require.NoError(t, r.RecordSync(s, e, 0, 0, false))
-			require.NoError(t, r.Prepare(s))
-			require.Equal(t, before, r.control.Live().Streams)
-			require.NoError(t, engine.DestroyContext(own))
-		})
-	})
-}
-
 func TestDefaultStreamIsTheNamedDevicesWhileAnotherIsCurrent(t *testing.T) {
 	each(t, standins, func(t *testing.T, r *rig) {
 		t.Setenv(r.symbol("GPURING_CUDA_LIBRARY", "GPURING_HIP_LIBRARY"), r.library)

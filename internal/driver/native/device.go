@@ -11,7 +11,7 @@ import (
 	"github.com/gpuring/gpuring/internal/driver"
 )
 
-// device implements driver.Driver, whose comments hold for its methods. They are
+// device implements driver.Driver and driver.Syncer, whose comments hold for its methods. They are
 // in streams.go, events.go, legacy.go, bell.go and, for memory, kernels and graphs, work.go.
 type device struct {
 	*library
@@ -26,8 +26,7 @@ type device struct {
 	streams  table[driver.Stream, stream]
 	events   table[driver.Event, event]
 
-	legacy  table[C.gn_device, legacyStream]
-	syncing sync.RWMutex // held, shared, by each thread that is in a legacy stream's sync
+	syncs atomic.Int32
 
 	imagesMu sync.Mutex
 	images   map[driver.Module]unsafe.Pointer // C copies, kept while the module is loaded
@@ -57,22 +56,6 @@ func (d *device) Close(leak bool) error {
 	}
 	if d.destroyDrained(true); leak {
 		return nil
-	}
-	if !d.syncing.TryLock() { // the context must outlive that call
-		go func() {
-			d.syncing.Lock()
-			_ = d.release()
-		}()
-		return nil
-	}
-	return d.release()
-}
-
-func (d *device) release() error {
-	defer d.syncing.Unlock()
-	for _, value := range d.legacy.Range {
-		l, _ := value.(*legacyStream)
-		l.destroy()
 	}
 	return d.check(C.gn_close(d.c))
 }

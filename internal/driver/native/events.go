@@ -43,10 +43,10 @@ type vendorEvent struct {
 // record is an event's last record.
 type record struct {
 	vendorEvent
-	sleeper C.gn_event    // recorded right after it, or 0
-	on      *stream       // if calls on the event depend on that
-	legacy  *legacyStream // or if it is on the follower of that
-	number  uint64        // among the records on either
+	sleeper C.gn_event  // recorded right after it, or 0
+	on      *stream     // if calls on the event depend on that
+	number  uint64      // among the records on it
+	sync    *legacySync // in place of all that
 }
 
 func (e *event) note(r record) {
@@ -193,6 +193,9 @@ func (d *device) Query(e driver.Event) (bool, error) {
 		return d.finished(C.gn_query(d.c, C.gn_event(e), 0))
 	}
 	r := d.lastRecord(e)
+	if r.sync != nil {
+		return d.querySync(r.sync)
+	}
 	if r.on != nil && !r.on.mu.TryRLock() { // a close or a capture may wait behind a call that blocks
 		return false, nil
 	}
@@ -203,11 +206,7 @@ func (d *device) Query(e driver.Event) (bool, error) {
 	if r.onEnginesStream() {
 		return d.queryEnginesStream(r)
 	}
-	done, err := d.finished(C.gn_query(r.at, r.raw, d.guarded(r.on)))
-	if done && r.legacy != nil {
-		return d.queryLegacy(r.legacy, r.number)
-	}
-	return done, err
+	return d.finished(C.gn_query(r.at, r.raw, d.guarded(r.on)))
 }
 
 func (d *device) SyncEvent(e driver.Event) error {
@@ -217,10 +216,10 @@ func (d *device) SyncEvent(e driver.Event) error {
 		if err := d.syncSleeper(r); err != nil || !r.onEnginesStream() {
 			return err
 		}
+	case r.sync != nil:
+		<-r.sync.returned
 	case d.vendor == CUDA:
-		if err := d.check(C.gn_event_sync(r.at, r.raw, 0)); err != nil || r.legacy == nil {
-			return err
-		}
+		return d.check(C.gn_event_sync(r.at, r.raw, 0))
 	}
 	// The vendor's call would spin, or hold on to what its owner may destroy.
 	const shortestNap, longestNap = 50 * time.Microsecond, 2 * time.Millisecond

@@ -84,6 +84,15 @@ typedef struct {
   int fd; // under lock; -1 once closed
 } gn_bell;
 
+// How far a thread has got with a driver call. The rest is set once stage is.
+enum { GN_STARTING, GN_ENTERED, GN_WAITING, GN_RETURNED };
+typedef struct {
+  int stage; // atomic
+  int thread;
+  clockid_t clock;
+  int64_t cpu;
+} gn_progress;
+
 // library.c
 void *gn_dlopen(const char *path, char *why, size_t why_size);
 int gn_is_loaded(const char *path);
@@ -110,6 +119,12 @@ int gn_has_context(const gn_api *api, int devices);
 gn_result gn_alive(gn_device d);
 gn_result gn_locate(gn_device home, gn_stream s, gn_device *at);
 gn_result gn_locate_again(gn_device home, gn_stream s, gn_device at);
+
+// legacy.c
+gn_result gn_flag_blocking(gn_device d, gn_progress *p);
+gn_result gn_restore_schedule(gn_device d, unsigned schedule, gn_progress *p);
+gn_result gn_legacy_sync(gn_device d, gn_progress *p);
+int gn_stage(gn_progress *p);
 
 // calls.c
 gn_result gn_count(const gn_api *api);

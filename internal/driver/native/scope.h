@@ -91,4 +91,15 @@ static inline gn_result leave(scope *c) {
   return c->result;
 }
 
+// Callers name the default stream 1 on both vendors; older HIP knows it only as 0.
+static inline gn_stream handle(const scope *c, gn_stream s) { return c->api->hip && s == GN_STREAM_LEGACY ? 0 : s; }
+
+// Asking is harmless to a capture; a query or sync of its stream destroys it,
+// and a record would become part of the graph.
+static inline int not_capturing(scope *c, gn_stream s) {
+  gn_capture capture = GN_CAPTURE_NONE;
+  if (!TRY(*c, stream_capturing, handle(c, s), &capture)) return 0;
+  return capture == GN_CAPTURE_NONE || note(c, GN_CALL_stream_capturing, GN_CAPTURING);
+}
+
 #endif

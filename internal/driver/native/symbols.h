@@ -45,6 +45,8 @@
   CUDA(context_device, 0, cuCtxGetDevice, gn_status, (gn_dev *)) \
   CUDA(context_id, 0, cuCtxGetId, gn_status, (gn_context, unsigned long long *)) \
   CUDA(context_state, 0, cuDevicePrimaryCtxGetState, gn_status, (gn_dev, unsigned *, int *)) \
+  CUDA(context_flags, 0, cuCtxGetFlags, gn_status, (unsigned *)) \
+  CUDA(context_set_flags, 0, cuCtxSetFlags, gn_status, (unsigned)) \
   CUDA(context_record, 0, cuCtxRecordEvent, gn_status, (gn_context, gn_event)) \
   HIP(current_get, 1, hipGetDevice, gn_status, (int *)) \
   HIP(current_set, 1, hipSetDevice, gn_status, (int)) \
@@ -109,6 +111,8 @@
   CUDA(GN_STREAM_LEGACY, 1, CU_STREAM_LEGACY) \
   BOTH(GN_STREAM_PER_THREAD, 2, CU_STREAM_PER_THREAD, hipStreamPerThread) \
   BOTH(GN_STREAM_NON_BLOCKING, 1, CU_STREAM_NON_BLOCKING, hipStreamNonBlocking) \
+  CUDA(GN_SCHEDULE_BLOCKING, 4, CU_CTX_SCHED_BLOCKING_SYNC) \
+  CUDA(GN_SCHEDULE, 7, CU_CTX_SCHED_MASK) \
   BOTH(GN_EVENT_TIMING, 0, CU_EVENT_DEFAULT, hipEventDefault) \
   BOTH(GN_EVENT_BLOCKING, 1, CU_EVENT_BLOCKING_SYNC, hipEventBlockingSync) \
   BOTH(GN_EVENT_NO_TIMING, 2, CU_EVENT_DISABLE_TIMING, hipEventDisableTiming) \

@@ -223,7 +223,7 @@ func (d *Driver) interrupt(f failure) {
 
 // Intercept has fn called, with no lock held and the method's name, at the
 // start of Work, Run, Hold and every method of driver.Driver but Info, Raw,
-// Check, Detach and Disown. RecordSync is named Record. It may
+// Check, Detach and Disown. It may
 // block; an error from it is the call's result. Nil removes it.
 func (d *Driver) Intercept(fn func(call string) error) {
 	if fn == nil {

@@ -113,11 +113,6 @@ func (d *Driver) Record(handle driver.Stream, eventHandle driver.Event, word, va
 	return nil
 }
 
-// RecordSync is Record, since the default stream is like any other.
-func (d *Driver) RecordSync(s driver.Stream, e driver.Event, word, value uint64, _ bool) error {
-	return d.Record(s, e, word, value)
-}
-
 // followAll makes s wait for the work of every other stream.
 func (d *Driver) followAll(s *stream) error {
 	d.mu.Lock()

@@ -69,9 +69,6 @@ func (d *Driver) NewStream() (driver.Stream, error) {
 	return d.openStream("NewStream", false)
 }
 
-// Prepare has nothing to make.
-func (*Driver) Prepare(driver.Stream) error { return nil }
-
 func (d *Driver) openStream(call string, whole bool) (driver.Stream, error) {
 	d.mu.Lock()
 	defer d.unlock()

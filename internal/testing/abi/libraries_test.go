@@ -47,7 +47,7 @@ func TestTheLibrariesExportEverySymbol(t *testing.T) {
 		vendor     native.Vendor
 		lacks      []string // newer than the library, and done without
 	}{
-		{"CUDA 12.0", cuda12, native.CUDA, []string{"cuCtxRecordEvent", "cuFuncLoad"}},
+		{"CUDA 12.0", cuda12, native.CUDA, []string{"cuCtxSetFlags", "cuCtxRecordEvent", "cuFuncLoad"}},
 		{"CUDA 13.2", cuda13, native.CUDA, nil},
 		{"HIP 5.2", hip5, native.HIP, []string{"hipLaunchHostFunc"}},
 		{"HIP 6.3", hip6, native.HIP, nil},

@@ -77,7 +77,7 @@ func (c *Controller) LoadLazily(on bool) { c.call("standin_lazy", on) }
 // pageable memory, or for room in a queue. On CUDA they hold up other calls.
 func (c *Controller) Holding() int { return c.call("standin_holding") }
 
-// Spun returns how many syncs of an event have spun instead of sleeping.
+// Spun returns how many syncs of an event, or of CUDA's default stream, have spun instead of sleeping.
 func (c *Controller) Spun() int { return c.call("standin_spun") }
 
 // SetVersion sets the number that the library reports, in the vendor's form.

@@ -132,8 +132,10 @@ EXPORT int NAME(cuStreamSynchronize, hipStreamSynchronize)(handle h) {
   uint64_t queued[count], *next = queued;
   for (stream *other = first; other; other = other->next) *next++ = other->queued;
   next = queued;
+  int sleep = (s->object.context->flags & SCHEDULE) == SCHEDULE_BLOCKING; // the flags count as they are at the start
+  spun += !HIP && !sleep;
   for (stream *other = first; other; other = other->next, next++) {
-    if (covers(s, other)) TRY(wait_for(other, *next, 0));
+    if (covers(s, other)) TRY(wait_for(other, *next, sleep));
   }
   return OK;
 }

@@ -1,0 +1,80 @@
+package wait
+
+import (
+	"context"
+	"runtime"
+	"runtime/debug"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpuring/gpuring/internal/loop"
+)
+
+type threads struct{ atomic.Int32 }
+
+func (n *threads) Syncs() int { return int(n.Load()) }
+
+func TestAWaitWithADeadlineEndsByAHelpersQueryIfItsSyncIsLate(t *testing.T) {
+	for _, locked := range []bool{false, true} {
+		_, g := newGroup(t, false, 1)
+		f := newFake(g, Stream)
+		f.Syncer, f.lagging = new(threads), true
+		var askedByCaller atomic.Bool
+		require.NoError(t, receive(t, inBackground(func() (err error) {
+			if locked {
+				runtime.LockOSThread()
+			}
+			for i := 0; i < 20 && err == nil; i++ {
+				finish, asked := f.work(), f.count("stream")
+				f.on("stream", func() error {
+					if !strings.Contains(string(debug.Stack()), "(*Track).help(") {
+						askedByCaller.Store(true)
+					}
+					if f.count("stream") > asked+1 {
+						finish()
+					}
+					return nil
+				})
+				err = f.sync(context.Background(), Timed)
+			}
+			return err
+		})))
+		require.False(t, askedByCaller.Load())
+	}
+}
+
+func TestAShortWaitWithADeadlineGetsAThreadOnceItIsOverdueAndOneIsFree(t *testing.T) {
+	p, taken := newPaced(t), new(threads)
+	p.Syncer = taken
+	timed := func() uint64 {
+		defer p.untilQuiet(t)
+		return p.begin(t, Timed)
+	}
+	for range 2 * promptWaits {
+		p.step(time.Millisecond, timed)
+	}
+	clear(p.calls)
+	for range 20 {
+		require.Less(t, p.step(time.Millisecond, timed), 50*time.Microsecond)
+	}
+	require.Zero(t, p.count("record"))
+
+	taken.Store(mostSyncs)
+	finish := p.work()
+	result := loop.NewOp(&p.Track, timed()).Chan()
+	require.NoError(t, p.r.Advance(10*time.Millisecond))
+	require.Zero(t, p.count("record"))
+	taken.Store(0)
+	require.NoError(t, p.r.Advance(5*time.Millisecond))
+	require.Equal(t, 1, p.count("record"))
+	p.work()
+	finish()
+	require.NoError(t, p.r.Advance(5*time.Millisecond))
+	require.NoError(t, receive(t, result))
+	timed()
+	require.Equal(t, 2, p.count("record"), "its stream may be kept fed")
+}
