@@ -174,7 +174,7 @@ func TestAWaitOnTheDefaultStreamIsCancelledThoughItsQueueFills(t *testing.T) {
 		p, s := c.program(), got(c.Device.Adopt(0))
 		open := p.hold(0)
 		ctx, cancel := context.WithCancel(rig.Context(t))
-		result := inBackground(func() error { return s.Sync(ctx) })
+		result := inBackground(func() error { return s.Sync(ctx, gpu.Expect(time.Second)) }) // so that it keeps asking
 		c.untilSyncs(1)
 		filled := inBackground(func() (err error) {
 			p.thread.Do(func() {
@@ -187,6 +187,7 @@ func TestAWaitOnTheDefaultStreamIsCancelledThoughItsQueueFills(t *testing.T) {
 		rig.Eventually(t, "the wait had lasted", func() bool { return c.Device.Stats().OldestWait > 200*time.Millisecond })
 		cancel()
 		requireCode(t, gpuring.ErrCancelled, rig.Receive(t, result))
+		require.NoError(t, rig.Receive(t, inBackground(s.Close)))
 		open()
 		require.NoError(t, rig.Receive(t, filled))
 	})

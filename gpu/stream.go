@@ -198,7 +198,7 @@ var errStreamClosed = errs.New(gpuring.ErrClosed, "the stream is closed")
 // that is under way on a stream that can be destroyed. It may be called again.
 func (s *Stream) Close() error {
 	s.track.Fail(errStreamClosed)
-	if (s.kind == wholeDevice || s.handle == legacyHandle) && s.track.Helped() {
+	if (s.kind == wholeDevice || s.handle == legacyHandle) && (s.track.Helped() || len(s.asking) == 0) {
 		go func() { _ = s.close() }() // the call may last as long as the work
 		return nil
 	}

@@ -48,6 +48,9 @@ func (w *Waker) Wake() {
 	w.mu.RUnlock()
 }
 
+// NewSleeper returns a Waker that only sleeps, and needs no Close.
+func NewSleeper() *Waker { return &Waker{fd: -1} }
+
 // Sleep blocks the calling thread for ns nanoseconds, or without end if ns is
 // negative, and reports whether that time ran out. A Wake or a signal ends it
 // early. The thread's timer slack is 1 ns meanwhile, and as before afterwards.

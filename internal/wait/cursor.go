@@ -33,6 +33,7 @@ type cursor struct {
 	sleptAt int64 // the set's thread had slept so long when wait began
 	sleptBy int64 // and at its last look
 	doubtAt int64
+	aside   *loop.Alarm // of the helper that makes its looks, if one does
 
 	// Under the mu of its set.
 	timer    timerwheel.Timer[*cursor]
@@ -118,7 +119,7 @@ func (c *cursor) begin(now int64) {
 	m.mu.Lock()
 	c.wait.Begin(now, work, &m.Band, &m.estimate, means)
 	m.mu.Unlock()
-	c.begun, c.step, c.sleptAt = true, predict.Step{}, c.set.alarm.Slept(now)
+	c.begun, c.step, c.aside, c.sleptAt = true, predict.Step{}, nil, c.set.alarm.Slept(now)
 	_, expected := c.wait.Expected()
 	since := max(m.awaitedAt, t.lastEnd)
 	c.doubtAt = min(max(expected, since)+soonestDoubted, since+surelyDoubted)
@@ -139,7 +140,7 @@ func (c *cursor) doubted(now int64) bool {
 	if m.Band.Park == plan.Auto && t.Kind != Context {
 		c.step.At = min(c.step.At, c.doubtAt)
 	}
-	return due || t.lags && !t.synced(m) || m.event == 0 && !t.direct
+	return due || t.lags && !t.synced(m) || m.event == 0 && !t.direct && (t.Syncer == nil || t.threadFree())
 }
 
 // done learns from the wait, whose mark was seen done at now, and reports on it.
@@ -184,6 +185,11 @@ func (c *cursor) look(now int64, by *pollSet, rang bool) {
 	if first {
 		c.begin(now)
 	}
+	if c.goesAside(now) {
+		c.watch(now, by)
+		return
+	}
+	c.aside = nil
 	seq := c.seq
 	current := func() bool { return c.waits > 0 && c.begun && c.seq == seq }
 
@@ -228,7 +234,6 @@ func (c *cursor) look(now int64, by *pollSet, rang bool) {
 			t.catchUp(now, by)
 		}
 	}
-	asked := looks && current() && c.askAside(now, first)
 	if !current() {
 		return
 	}
@@ -240,7 +245,7 @@ func (c *cursor) look(now int64, by *pollSet, rang bool) {
 	} else {
 		c.set.schedule(c, c.step.At)
 	}
-	if doubted && !asked {
+	if doubted {
 		t.doubt()
 	}
 }

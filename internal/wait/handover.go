@@ -77,7 +77,6 @@ func (t *Track) help() {
 	unhurried := t.Lender != nil && !t.kept && (!t.isOpen(t.last) || !t.begun || t.pending(t.last).abandoned)
 	if t.askingAt = sys.Now(); !unhurried {
 		t.ask(nil)
-		t.keepAsking()
 	}
 	if t.askingAt = 0; t.recordingAt != 0 || !unhurried && !t.wantsEvent() {
 		return
@@ -196,7 +195,6 @@ func (t *Track) ask(by *pollSet) {
 	if t.Lender != nil {
 		t.unuse()
 	}
-	defer t.answers.Add(1)
 	if t.asked = max(t.asked, asOf); idle {
 		t.lags = t.end(seq, asOf, now, by) && !open || t.lags
 	} else if open {

@@ -30,12 +30,14 @@ type opening struct {
 	newest    driver.Event // the last that was recorded, which may be a spare one by now
 	abandoned int          // pending marks of Begin whose waits were all given up
 	prompt    int          // so many more calls of Begin record at once
+	shared    int          // and so many may not have the stream to themselves
 
 	// Of the open mark.
 	refusal  error // why it could not be made
 	captured error // or cannot be just now, which fails only a call that is making it
 	begun    bool  // by Begin, and not by Record alone
 	fed      bool  // its caller goes on to queue work
+	syncAt   int64 // if not 0, it should have ended by then, and a Syncer is not to record it before
 	direct   bool  // it is not to be recorded yet, and a look asks the stream
 }
 
@@ -78,8 +80,8 @@ func (t *Track) Begin(d Description, how Manner) (seq uint64, err error) {
 	now := t.group.Loop.Now()
 	t.mu.Lock()
 	last := t.Peers.lastBegun.Swap(t)
-	if t.prompt = max(t.prompt-1, 0); last != nil && last != t || t.watched() {
-		t.prompt = promptWaits
+	if t.prompt, t.shared = max(t.prompt-1, 0), max(t.shared-1, 0); last != nil && last != t || t.watched() {
+		t.prompt, t.shared = promptWaits, promptWaits
 	}
 	if t.Err() == nil && t.abandoned >= mostAbandoned && t.pending(t.last).abandoned && !t.pending(t.last).explicit {
 		t.recycle(t.pending(t.last))
@@ -92,7 +94,7 @@ func (t *Track) Begin(d Description, how Manner) (seq uint64, err error) {
 	usual := t.Kind == Stream && d.Band.Park == plan.Auto
 	t.begun, t.fed = true, how == Later
 	length = max(length, d.Told)
-	short := usual && t.prompt == 0 && known && length < surelyDoubted
+	short := usual && t.prompt == 0 && (known || t.Syncer != nil) && length < surelyDoubted
 	t.direct, t.syncAt = t.Kind == Event || how == Untimed && short, 0
 	if t.Syncer != nil && how == Timed && short {
 		t.syncAt = now + length + soonestDoubted
@@ -240,7 +242,7 @@ func (t *Track) wantsEvent() bool {
 // One that follows the stream's own launches is not: it says when their memory is free.
 func (t *Track) putOff() bool {
 	if t.Syncer != nil {
-		return !t.maySync()
+		return t.group.Loop.Now() < t.syncAt || !t.threadFree()
 	}
 	m, over := t.pending(t.last), t.abandoned-mostWasted
 	if t.group.RecordsQueue || m.Band.Park == plan.Flag || m.Band.Park == plan.Block {

@@ -86,14 +86,19 @@ func (t *Track) poll(seq uint64, doubt time.Duration) (ended bool, err error) {
 			t.giveUp(seq)
 		}
 	default:
-		if slot, ok := g.Limiter.Enter(QuerySlots, now); ok {
-			defer g.Limiter.Leave(slot)
-			if asOf := t.opens; t.query(seq) {
-				t.end(seq, asOf, now, nil)
-			}
-		}
+		t.peek(seq, now)
 	}
 	return t.outcome(seq)
+}
+
+// peek ends a mark if its event is done. It is called as query is, but from outside the limiter.
+func (t *Track) peek(seq uint64, now int64) {
+	if slot, ok := t.group.Limiter.Enter(QuerySlots, now); ok {
+		defer t.group.Limiter.Leave(slot)
+		if asOf := t.opens; t.query(seq) {
+			t.end(seq, asOf, now, nil)
+		}
+	}
 }
 
 // CatchUp finishes the marks that are done, for a caller inside the limiter who does not

@@ -1,19 +1,19 @@
 package wait
 
 import (
-	"cmp"
-	"runtime"
-	"sync/atomic"
 	"time"
 
+	"github.com/gpuring/gpuring/internal/loop"
 	"github.com/gpuring/gpuring/internal/sys"
+	"github.com/gpuring/gpuring/plan"
 )
 
 // Waiting without an event.
 //
 // On CUDA's default stream a mark of Begin gets a thread that sleeps in the driver's own sync,
-// in place of an event. That ends although the stream is kept fed, but it wakes late. So while
-// the work may be ending, each look asks the stream too. A query may block, so a helper makes it.
+// in place of an event. That ends although the stream is kept fed, but it wakes late. So a wait
+// that has the stream to itself asks that at each look too. A query may block, so unless the
+// mark is direct, a helper makes its looks, and the poll set's thread only watches for their end.
 
 // Syncer is the Source of such a stream.
 type Syncer interface {
@@ -21,70 +21,82 @@ type Syncer interface {
 	Syncs() int
 }
 
-// asking is a track's state for all that. It is under Track.mu, but for answers.
-type asking struct {
-	syncAt   int64 // if not 0, the open mark should have ended by then, and gets no thread before
-	askUntil int64 // a helper that asks the stream goes on with that
-	answers  atomic.Uint64
-}
-
-const (
-	// A thread outlasts a wait that is given up. With so many at work a mark gets none until
-	// one returns, and so may cover later work. Those whose callers queue such work get more.
-	mostSyncs, mostFedSyncs = 8, 32
-
-	answerPatience = int64(300 * time.Microsecond) // enough to wake a helper
-	betweenLooks   = int64(20 * time.Microsecond)  // more than in any spin
-)
+// A thread outlasts a wait that is given up. With so many at work a mark gets none until
+// one returns, and so may cover later work. Those whose callers queue such work get more.
+const mostSyncs, mostFedSyncs = 8, 32
 
 // LatestSync is how long a Timed mark may go without its thread. If it is given up before
 // that, and then awaited again, it covers later work.
 const LatestSync = time.Duration(surelyDoubted + soonestDoubted)
 
-// All of this needs Track.mu.
+// All but lookAside need Track.mu.
 
 func (t *Track) synced(m *pendingMark) bool { return t.Syncer != nil && !m.explicit }
 
-func (t *Track) maySync() bool {
+func (t *Track) threadFree() bool {
 	syncs := t.Syncer.Syncs()
-	return t.group.Loop.Now() >= t.syncAt && (syncs < mostSyncs || t.fed && syncs < mostFedSyncs)
+	return syncs < mostSyncs || t.fed && syncs < mostFedSyncs
 }
 
-// askAside is the rest of a look, and reports whether that need not doubt the mark. It has a helper
-// ask the stream, and lets go of the lock to stay a little for the answer. A look that did not would
-// take finished work for pending, and each wait would then sleep longer than the last.
-func (c *cursor) askAside(now int64, first bool) bool {
+// goesAside reports whether a helper is to make the looks of a cursor that has begun.
+func (c *cursor) goesAside(now int64) bool {
 	t := c.track
-	from, to := c.wait.Expected()
-	switch {
-	case !t.synced(t.pending(c.seq)) || t.direct || c.seq != t.last || now >= to+soonestDoubted:
+	m := t.pending(c.seq)
+	if !t.synced(m) || t.direct || t.shared > 0 || c.seq != t.last || m.Band.Park != plan.Auto || t.group.Loop.Virtual() {
 		return false
-	case first && from-now > answerPatience:
-		return true
 	}
-	// To yield, a locked thread sleeps. So it spins instead, and the helper stays for its next look.
-	spins := (c.set.kind == byLoop || t.habits.locked) && t.group.cpus >= 1.5
-	before, until := t.answers.Load(), min(cmp.Or(t.askingAt, sys.Never), sys.Now())+answerPatience
-	if spins {
-		t.askUntil = until
-	}
-	t.doubt()
-	t.mu.Unlock()
-	for t.answers.Load() == before && sys.Now() < until {
-		if !spins {
-			runtime.Gosched()
-		}
-	}
-	if t.mu.Lock(); spins {
-		t.askUntil = sys.Now() + betweenLooks
-	}
-	return true
+	_, to := c.wait.Expected()
+	return m.event == 0 || now < to+soonestDoubted
 }
 
-func (t *Track) keepAsking() {
-	for t.askUntil != 0 && sys.Now() < t.askUntil && t.watched() && !t.wantsEvent() {
-		t.changed.Broadcast()
-		t.askingAt = sys.Now()
-		t.ask(nil)
+// watch takes the place of a look that goes aside. Near the expected end it keeps the helper's
+// hours, so as to be awake. Else it comes now and then, since the helper may be blocked.
+func (c *cursor) watch(now int64, by *pollSet) {
+	t, seq := c.track, c.seq
+	if c.aside == nil {
+		c.aside = &loop.Alarm{Waker: sys.NewSleeper(), Crowded: float64(Seated()+1) >= t.group.cpus}
+		go c.lookAside(c.aside)
+	}
+	at := now + int64(WaitDoubt)
+	if from, to := c.wait.Expected(); now < to && c.set.conditions(false).MaySpin {
+		at = min(at, max(c.step.At, from-sharp))
+	}
+	c.set.schedule(c, at)
+	if asOf := t.opens; t.pending(seq).event != 0 && t.query(seq) {
+		t.end(seq, asOf, now, by)
+	}
+}
+
+// lookAside makes looks for as long as the cursor has that alarm.
+func (c *cursor) lookAside(alarm *loop.Alarm) {
+	t := c.track
+	never := func() int64 { return sys.Never }
+	sleep := func(ns int64, handoff bool) { alarm.Waker.Sleep(ns, handoff) }
+	current := func() bool { return c.waits > 0 && c.begun && c.aside == alarm }
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for current() {
+		now, seq := t.group.Loop.Now(), c.seq
+		if !c.goesAside(now) {
+			c.aside = nil
+			c.lookSoon()
+			return
+		}
+		if c.wait.Wake(now, false); t.pending(seq).event != 0 {
+			t.peek(seq, now)
+		}
+		if current() {
+			t.ask(nil)
+		}
+		if !current() {
+			return
+		}
+		if c.step = c.wait.Pending(now, c.set.conditions(false)); t.recordingAt == 0 && t.wantsEvent() {
+			t.doubt()
+		}
+		until := c.step.At
+		t.mu.Unlock()
+		alarm.Sleep(sys.Now(), until, never, sleep)
+		t.mu.Lock()
 	}
 }

@@ -67,7 +67,6 @@ type Track struct {
 	bell         bellState
 	opening
 	handover
-	asking
 
 	lastEnd  int64  // when the last watched mark ended
 	returned int64  // when the last wait ended

@@ -1,6 +1,7 @@
 // Driver calls whose progress another thread can follow. See legacy.go.
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <sched.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/syscall.h>
@@ -69,11 +70,11 @@ static int is_runnable(int thread) {
   return name_end && !strncmp(name_end, ") R", 3);
 }
 
-// Returns the call's stage, after a nap unless it has returned. A call is waiting once its thread
+// Returns the call's stage, having first let its thread run. A call is waiting once that thread
 // sleeps or has spun. Time alone does not show that, since the thread may have lost its core.
 int gn_stage(gn_progress *p) {
-  enum { NAP_US = 20, SPUN_NS = 200000 };
-  if (__atomic_load_n(&p->stage, __ATOMIC_ACQUIRE) != GN_RETURNED) usleep(NAP_US);
+  enum { SPUN_NS = 200000 };
+  sched_yield();
   int stage = __atomic_load_n(&p->stage, __ATOMIC_ACQUIRE);
   return stage == GN_ENTERED && (!is_runnable(p->thread) || read_clock(p->clock) - p->cpu >= SPUN_NS) ? GN_WAITING : stage;
 }

@@ -86,6 +86,7 @@ func awaitCall(p *C.gn_progress, patience int64) (returned bool) {
 			if since = min(since, now); now-since >= patience {
 				return false
 			}
+			time.Sleep(time.Duration(min(now-since, heldUpAfter)))
 		default:
 			since = sys.Never
 		}
