@@ -3,9 +3,11 @@ package gpu_test
 import (
 	"context"
 	"errors"
+	"sync"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpuring/gpuring"
@@ -14,6 +16,7 @@ import (
 	"github.com/gpuring/gpuring/internal/driver"
 	"github.com/gpuring/gpuring/internal/driver/kernels"
 	"github.com/gpuring/gpuring/internal/testing/rig"
+	"github.com/gpuring/gpuring/internal/testing/standin"
 	"github.com/gpuring/gpuring/internal/wait"
 	"github.com/gpuring/gpuring/plan"
 )
@@ -22,7 +25,13 @@ import (
 
 func (c *scene) syncs() int {
 	syncer, _ := core.Driver(c.Device).(driver.Syncer)
-	return syncer.Syncs()
+	here, _ := syncer.Syncs(1)
+	return here
+}
+
+func beginLater(s *gpu.Stream) gpu.Mark {
+	defer core.Track(s).Flush() // in case its helper got no processor in time
+	return got(core.BeginSync(s, nil, wait.Later))
 }
 
 func (c *scene) untilSyncs(n int) {
@@ -88,8 +97,7 @@ func TestAWaitOnTheDefaultStreamSleepsAndLeavesTheFlagsAsTheyWere(t *testing.T) 
 		for _, want := range []uint32{first&^schedule | 1, first&^schedule | 2, first&^schedule | 4, first} {
 			p.thread.Do(func() { require.NoError(t, p.engine.Call("cuCtxSetFlags", int(want))) })
 			open := p.hold(0)
-			m := got(core.BeginSync(s, nil, wait.Later))
-			core.Track(s).Flush() // in case its helper got no processor in time
+			m := beginLater(s)
 			c.untilSyncs(1)
 			require.Equal(t, want, flags())
 			open()
@@ -135,12 +143,11 @@ func TestWaitsOnTheDefaultStreamThatAreGivenUpTakeFewThreads(t *testing.T) {
 		}
 		openFirst := p.hold(0)
 		giveUp("timed")
-		require.LessOrEqual(t, c.syncs(), 10)
-		m := got(core.BeginSync(s, nil, wait.Later))
-		core.Track(s).Flush()
+		require.LessOrEqual(t, c.syncs(), 8)
+		m := beginLater(s)
 		open := p.hold(0)
 		giveUp("later")
-		require.LessOrEqual(t, c.syncs(), 34)
+		require.LessOrEqual(t, c.syncs(), 32)
 		openFirst()
 		require.NoError(t, m.Wait(rig.Context(t)), "it covers nothing that followed")
 
@@ -158,8 +165,7 @@ func TestALaterWaitOnTheDefaultStreamCoversNothingThatFollows(t *testing.T) {
 		p, s := c.program(), got(c.Device.Adopt(0))
 		open := p.hold(0)
 		for range 12 {
-			m := got(core.BeginSync(s, nil, wait.Later))
-			core.Track(s).Flush()
+			m := beginLater(s)
 			next := p.hold(0)
 			open()
 			require.NoError(t, m.Wait(rig.Context(t)))
@@ -202,8 +208,7 @@ func TestAClosedDeviceKeepsItsContextForAThreadInTheDriver(t *testing.T) {
 		open := c.program().hold(0)
 		d, before := got(devices.Native(c.Reactor, c.Kind.Vendor(), c.Library, 0, gpu.Options{})), c.Control.Calls(release)
 		s := got(d.Adopt(0))
-		got(core.BeginSync(s, nil, wait.Later))
-		core.Track(s).Flush()
+		beginLater(s)
 		require.NoError(t, d.Close(rig.Context(t)))
 		require.Equal(t, before, c.Control.Calls(release))
 		open()
@@ -211,33 +216,117 @@ func TestAClosedDeviceKeepsItsContextForAThreadInTheDriver(t *testing.T) {
 	})
 }
 
+// ownContext is a program's context, whose default stream has work until the test ends.
+type ownContext struct {
+	*program
+	handle standin.Context
+	s      *gpu.Stream
+}
+
+func eachOwnContext(t *testing.T, fn func(*testing.T, ownContext)) {
+	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
+		if c.needsCUDA(); c.Control == nil {
+			t.Skip("a GPU runs one context at a time, and cannot be held up at will")
+		}
+		o := ownContext{program: &program{scene: c}}
+		o.engine, o.thread = c.Engine()
+		word, words := c.Words(1)
+		defer words[0].Store(1)
+		o.thread.Do(func() {
+			o.handle, o.s = got(o.engine.NewContext(0)), got(c.Device.Adopt(0))
+			require.NoError(t, o.engine.Launch(0, got(o.engine.Kernel([]byte{0}, kernels.Gate)), word.Addr(), uint64(2*rig.Patience)))
+		})
+		fn(t, o)
+	})
+}
+
+func (o ownContext) begin() (m gpu.Mark) {
+	o.thread.Do(func() { m = beginLater(o.s) })
+	return m
+}
+
 // The program may destroy that context as soon as the wait has returned.
 func TestAWaitOnAnotherContextsDefaultStreamStaysUntilTheFlagsAreBack(t *testing.T) {
+	eachOwnContext(t, func(t *testing.T, o ownContext) {
+		o.Control.Hang("cuCtxSetFlags")
+		defer o.Control.Unhang("cuCtxSetFlags")
+		ctx, cancel := context.WithCancel(rig.Context(t))
+		result := inBackground(func() (err error) {
+			o.thread.Do(func() { err = o.s.Sync(ctx) })
+			return err
+		})
+		rig.Eventually(t, "its helper was in the driver", func() bool { return o.Control.Hung("cuCtxSetFlags") > 0 })
+		cancel()
+		rig.UntilStack(t, "the wait stayed", "(*Track).giveUp(", "(*Cond).Wait(")
+		o.Control.Unhang("cuCtxSetFlags")
+		requireCode(t, gpuring.ErrCancelled, rig.Receive(t, result))
+	})
+}
+
+func TestAContextThatIsDestroyedUnderASyncLosesNoDevice(t *testing.T) {
+	eachOwnContext(t, func(t *testing.T, o ownContext) {
+		m := o.begin()
+		o.thread.Do(func() { require.NoError(t, o.engine.DestroyContext(o.handle)) })
+		requireCode(t, gpuring.ErrForeignStream, m.Wait(rig.Context(t)))
+		require.NoError(t, o.Device.Err())
+	})
+}
+
+func TestTheThreadsOfOneContextsDefaultStreamTakeNoneFromAnother(t *testing.T) {
+	eachOwnContext(t, func(t *testing.T, o ownContext) {
+		p := o.scene.program()
+		for range 40 {
+			o.begin()
+		}
+		open := p.hold(0)
+		m := beginLater(got(o.Device.Adopt(0)))
+		p.hold(0)
+		open()
+		require.NoError(t, m.Wait(rig.Context(t)))
+	})
+}
+
+func TestWaitsThatJoinOneOnTheDefaultStreamTakeFewThreads(t *testing.T) {
+	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
+		c.needsCUDA()
+		s, open := got(c.Device.Adopt(0)), c.program().hold(0)
+		var callers sync.WaitGroup
+		for range 64 {
+			callers.Go(func() {
+				for range 8 {
+					ctx, cancel := context.WithTimeout(context.Background(), 100*time.Microsecond)
+					assert.ErrorIs(t, s.Sync(ctx), gpuring.ErrTimeout)
+					cancel()
+				}
+			})
+		}
+		callers.Wait()
+		require.LessOrEqual(t, c.syncs(), 8)
+		open()
+		c.untilSyncs(0)
+	})
+}
+
+func TestASyncThatACaptureRefusesLeavesItsWaitToHelpers(t *testing.T) {
 	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
 		if c.needsCUDA(); c.Control == nil {
 			t.Skip("only a stand-in can be held up at will")
 		}
-		engine, thread := c.Engine()
-		var s *gpu.Stream
-		word, words := c.Words(1)
-		defer words[0].Store(1)
-		thread.Do(func() {
-			got(engine.NewContext(0))
-			s = got(c.Device.Adopt(0))
-			require.NoError(t, engine.Launch(0, got(engine.Kernel([]byte{0}, kernels.Gate)), word.Addr(), uint64(2*rig.Patience)))
+		p := c.program()
+		captured, open := p.stream(blocking), p.hold(0)
+		c.Control.Hang("cuCtxGetFlags")
+		m := beginLater(got(c.Device.Adopt(0)))
+		p.thread.Do(func() {
+			require.NoError(t, p.engine.BeginCapture(captured, driver.CaptureGlobal))
+			c.Control.Unhang("cuCtxGetFlags")
+			c.untilSyncs(0)
+			require.True(t, got(p.engine.EndCapture(captured)))
 		})
-		c.Control.Hang("cuCtxSetFlags")
-		defer c.Control.Unhang("cuCtxSetFlags")
-		ctx, cancel := context.WithCancel(rig.Context(t))
-		result := inBackground(func() (err error) {
-			thread.Do(func() { err = s.Sync(ctx) })
-			return err
-		})
-		rig.Eventually(t, "its helper was in the driver", func() bool { return c.Control.Hung("cuCtxSetFlags") > 0 })
-		cancel()
-		rig.UntilStack(t, "the wait stayed", "(*Track).giveUp(", "(*Cond).Wait(")
-		c.Control.Unhang("cuCtxSetFlags")
-		requireCode(t, gpuring.ErrCancelled, rig.Receive(t, result))
-		require.Equal(t, 1, c.syncs())
+		c.Control.Hang("cuStreamQuery")
+		defer c.Control.Unhang("cuStreamQuery")
+		requireCode(t, gpuring.ErrTimeout, rig.Receive(t, inBackground(func() error { return m.Wait(briefly(t)) })))
+		c.Control.Unhang("cuStreamQuery")
+		open()
+		require.NoError(t, m.Wait(rig.Context(t)))
 	})
 }

@@ -137,7 +137,7 @@ func (d *Device) release(closed func()) {
 	d.dropSpareSides()
 
 	// An event behind finished work, or a word, needs a moment more.
-	busy := func() bool { return d.reclaim() || d.syncer != nil && d.syncer.Syncs() > 0 }
+	busy := func() bool { return d.reclaim() || d.syncing() }
 	for naps := 0; busy() && naps < 20 && !d.loop.Virtual(); naps++ {
 		time.Sleep(time.Millisecond)
 	}
@@ -171,6 +171,14 @@ func (d *Device) release(closed func()) {
 	o.released = true
 	d.mu.Unlock()
 	d.sweep()
+}
+
+// syncing reports whether a wait on a default stream has left a thread in the driver.
+func (d *Device) syncing() (anywhere bool) {
+	if d.syncer != nil {
+		_, anywhere = d.syncer.Syncs(legacyHandle)
+	}
+	return anywhere
 }
 
 // awaitAllWork frees a buffer, since that waits for every stream of the context, and

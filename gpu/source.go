@@ -9,7 +9,7 @@ import (
 	"github.com/gpuring/gpuring/internal/wait"
 )
 
-// source is a Stream as its track sees it: a wait.Source, wait.Ringer and wait.Lender.
+// source is a Stream as its track sees it: a wait.Source, wait.Ringer, wait.Lender and wait.Syncer.
 type source Stream
 
 // The raw handles of the default streams, which nobody can destroy.
@@ -28,7 +28,7 @@ func (s *Stream) initTrack() {
 		t.Lender = (*source)(s)
 	}
 	if t.Kind == wait.Stream && s.raw == legacyHandle && s.dev.syncer != nil {
-		t.Syncer = s.dev.syncer
+		t.Syncer = (*source)(s)
 	}
 	if s.dev.info.Bells && s.kind != adoptedEvent {
 		t.Ringer = (*source)(s)
@@ -112,6 +112,11 @@ func (s *source) Record(e *wait.Estimator) error {
 	}
 	_, err := (*Stream)(s).record(e, nil, nil)
 	return err
+}
+
+func (s *source) Syncs() int {
+	here, _ := s.dev.syncer.Syncs(s.handle)
+	return here
 }
 
 // Clear makes an event. One stream does so at a time, lest those that are held up take a thread each.

@@ -103,8 +103,9 @@ type Syncer interface {
 	// for that call, in Query and SyncEvent alone. The context's flags differ during StartSync. Where
 	// a record would block, it returns all the same for the primary context, and the call begins later.
 	StartSync(s Stream, e Event) error
-	// Syncs counts the threads that StartSync has left at work. Only a Close that leaks may precede their end.
-	Syncs() int
+	// Syncs counts the threads that StartSync has left at work in the context of s, and reports whether
+	// any context has one. It makes no call. Only a Close that leaks may precede their end.
+	Syncs(s Stream) (here int, anywhere bool)
 }
 
 // Driver is one open device.

@@ -36,7 +36,7 @@ type opening struct {
 	refusal  error // why it could not be made
 	captured error // or cannot be just now, which fails only a call that is making it
 	begun    bool  // by Begin, and not by Record alone
-	fed      bool  // its caller goes on to queue work
+	fed      bool  // a caller goes on to queue work
 	syncAt   int64 // if not 0, it should have ended by then, and a Syncer is not to record it before
 	direct   bool  // it is not to be recorded yet, and a look asks the stream
 }
@@ -92,9 +92,9 @@ func (t *Track) Begin(d Description, how Manner) (seq uint64, err error) {
 	}
 	length, known := d.length()
 	usual := t.Kind == Stream && d.Band.Park == plan.Auto
-	t.begun, t.fed = true, how == Later
+	t.begun, t.fed = true, t.fed || how == Later
 	length = max(length, d.Told)
-	short := usual && t.prompt == 0 && (known || t.Syncer != nil) && length < surelyDoubted
+	short := usual && t.prompt == 0 && !t.fed && (known || t.Syncer != nil) && length < surelyDoubted
 	t.direct, t.syncAt = t.Kind == Event || how == Untimed && short, 0
 	if t.Syncer != nil && how == Timed && short {
 		t.syncAt = now + length + soonestDoubted
@@ -195,7 +195,7 @@ func (t *Track) Record(d *Description, now int64, e driver.Event, kind driver.Ev
 		t.uses++
 		defer t.unuse()
 	}
-	for err == nil && t.isOpen(seq) {
+	for err == nil && t.isOpen(seq) && (d != nil || t.Syncer == nil || t.wantsEvent()) {
 		asOf := t.opens
 		t.mu.Unlock()
 		err = record(seq)
@@ -288,7 +288,7 @@ func (t *Track) open(d Description, now int64, fresh bool) (seq uint64, err erro
 	}
 	m := t.pending(t.last)
 	if fresh || m.abandoned {
-		t.begun, t.direct = false, false
+		t.begun, t.direct, t.fed = false, false, false
 	}
 	if m.count() == 0 {
 		m.Description, m.recordedAt = d, now

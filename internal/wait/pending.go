@@ -103,7 +103,7 @@ func (t *Track) end(seq, asOf uint64, now int64, by *pollSet) bool {
 	if t.Err() != nil || !reached(seq, first) {
 		return false
 	}
-	if t.inUse() && (t.Lender != nil || seq == t.last) {
+	if t.inUse() {
 		t.missed = true
 		return false
 	}

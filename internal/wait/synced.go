@@ -17,7 +17,7 @@ import (
 
 // Syncer is the Source of such a stream.
 type Syncer interface {
-	// Syncs counts the threads that marks have taken, without blocking.
+	// Syncs counts the threads that marks of its context have taken, without blocking.
 	Syncs() int
 }
 
@@ -45,7 +45,7 @@ func (c *cursor) goesAside(now int64) bool {
 	if !t.synced(m) || t.direct || t.shared > 0 || c.seq != t.last || m.Band.Park != plan.Auto || t.group.Loop.Virtual() {
 		return false
 	}
-	_, to := c.wait.Expected()
+	_, to := c.wait.Expected() // 0 with no forecast
 	return m.event == 0 || now < to+soonestDoubted
 }
 

@@ -78,3 +78,15 @@ func TestAShortWaitWithADeadlineGetsAThreadOnceItIsOverdueAndOneIsFree(t *testin
 	timed()
 	require.Equal(t, 2, p.count("record"), "its stream may be kept fed")
 }
+
+func TestAWaitThatJoinsALaterOneDoesNotPutOffItsThread(t *testing.T) {
+	_, g := newGroup(t, false, 1)
+	f, taken := newFake(g, Stream), new(threads)
+	f.Syncer = taken
+	taken.Store(mostSyncs)
+	f.work()
+	resume := f.holdUp(t, "stream")
+	require.Equal(t, f.begin(t, Later), f.begin(t, Timed))
+	resume()
+	until(t, "it was recorded", func() bool { return f.count("record") == 1 })
+}

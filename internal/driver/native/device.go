@@ -26,7 +26,8 @@ type device struct {
 	streams  table[driver.Stream, stream]
 	events   table[driver.Event, event]
 
-	syncs atomic.Int32
+	syncsMu sync.Mutex
+	syncs   map[C.gn_device]int // under way, by context
 
 	imagesMu sync.Mutex
 	images   map[driver.Module]unsafe.Pointer // C copies, kept while the module is loaded

@@ -217,7 +217,7 @@ func (d *device) SyncEvent(e driver.Event) error {
 			return err
 		}
 	case r.sync != nil:
-		<-r.sync.returned
+		return d.awaitSync(r.sync)
 	case d.vendor == CUDA:
 		return d.check(C.gn_event_sync(r.at, r.raw, 0))
 	}
@@ -233,6 +233,9 @@ func (d *device) SyncEvent(e driver.Event) error {
 
 func (d *device) After(s driver.Stream, e driver.Event) error {
 	r := d.lastRecord(e)
+	if r.sync != nil {
+		return errs.New(gpuring.ErrInvalid, "no stream can wait for a sync")
+	}
 	if r.seenDone() {
 		return d.Uncaptured(s)
 	}

@@ -34,7 +34,23 @@ type legacySync struct {
 // heldUpAfter is longer than a call waits for the driver's lock, unless that is held across GPU work.
 const heldUpAfter = int64(2 * time.Millisecond)
 
-func (d *device) Syncs() int { return int(d.syncs.Load()) }
+func (d *device) Syncs(s driver.Stream) (here int, anywhere bool) {
+	at, _ := d.locate(s)
+	d.syncsMu.Lock()
+	defer d.syncsMu.Unlock()
+	return d.syncs[at], len(d.syncs) > 0
+}
+
+func (d *device) countSyncs(at C.gn_device, more int) {
+	d.syncsMu.Lock()
+	defer d.syncsMu.Unlock()
+	if d.syncs == nil {
+		d.syncs = map[C.gn_device]int{}
+	}
+	if d.syncs[at] += more; d.syncs[at] == 0 {
+		delete(d.syncs, at)
+	}
+}
 
 func (d *device) StartSync(s driver.Stream, e driver.Event) error {
 	at, raw := d.locate(s)
@@ -49,13 +65,13 @@ func (d *device) StartSync(s driver.Stream, e driver.Event) error {
 	if at.primary == 0 { // its owner may destroy it next, which only a sync that has begun survives
 		patience = sys.Never
 	}
-	d.syncs.Add(1)
+	d.countSyncs(at, 1)
 	go func() {
-		defer d.syncs.Add(-1)
+		defer d.countSyncs(at, -1)
 		l.run()
 	}()
 	if awaitCall(&l.flagging, patience) {
-		awaitCall(&l.restoring, patience)
+		awaitCall(&l.restoring, patience) // which follows the start of the sync
 	}
 	d.indirect.Store(true)
 	ev.note(record{sync: l})
@@ -99,9 +115,17 @@ func (d *device) querySync(l *legacySync) (bool, error) {
 	default:
 		return false, nil
 	}
-	done, err := d.finished(l.result)
-	if gpuring.CodeOf(err) == gpuring.ErrCapturing { // a capture began just before it
-		return d.finished(C.gn_stream_query(l.at, C.GN_STREAM_LEGACY))
+	if err := d.check(C.gn_alive(l.at)); err != nil {
+		return false, err
 	}
-	return done, err
+	return d.finished(l.result)
+}
+
+func (d *device) awaitSync(l *legacySync) error {
+	<-l.returned
+	_, err := d.querySync(l)
+	if gpuring.CodeOf(err) == gpuring.ErrCapturing { // a capture began just before it
+		return d.check(C.gn_stream_sync(l.at, C.GN_STREAM_LEGACY))
+	}
+	return err
 }
