@@ -29,6 +29,8 @@ const mostSyncs, mostFedSyncs = 8, 32
 // that, and then awaited again, it covers later work.
 const LatestSync = time.Duration(surelyDoubted + soonestDoubted)
 
+const watchFor = int64(20 * time.Microsecond)
+
 // All but lookAside need Track.mu.
 
 func (t *Track) synced(m *pendingMark) bool { return t.Syncer != nil && !m.explicit }
@@ -49,21 +51,28 @@ func (c *cursor) goesAside(now int64) bool {
 	return m.event == 0 || now < to+soonestDoubted
 }
 
-// watch takes the place of a look that goes aside. Near the expected end it keeps the helper's
-// hours, so as to be awake. Else it comes now and then, since the helper may be blocked.
+// watch takes the place of a look that goes aside. Near the expected end it wakes when the helper
+// does, if there are cores for both. Else it comes now and then, since the helper may be blocked.
 func (c *cursor) watch(now int64, by *pollSet) {
 	t, seq := c.track, c.seq
 	if c.aside == nil {
-		c.aside = &loop.Alarm{Waker: sys.NewSleeper(), Crowded: float64(Seated()+1) >= t.group.cpus}
+		c.aside = &loop.Alarm{Waker: sys.NewSleeper(), Crowded: float64(max(Seated(), 1)+1) >= t.group.cpus}
 		go c.lookAside(c.aside)
 	}
 	at := now + int64(WaitDoubt)
-	if from, to := c.wait.Expected(); now < to && c.set.conditions(false).MaySpin {
+	if from, to := c.wait.Expected(); now < to && !c.aside.Crowded && c.set.conditions(false).MaySpin {
 		at = min(at, max(c.step.At, from-sharp))
 	}
 	c.set.schedule(c, at)
 	if asOf := t.opens; t.pending(seq).event != 0 && t.query(seq) {
 		t.end(seq, asOf, now, by)
+	}
+	if at <= now { // a spin that kept taking the lock would put the helper to sleep
+		t.mu.Unlock()
+		for ended := false; !ended && sys.Now()-now < watchFor; {
+			ended, _ = t.Known(seq)
+		}
+		t.mu.Lock()
 	}
 }
 

@@ -28,11 +28,11 @@ type legacySync struct {
 	at                        C.gn_device
 	flagging, call, restoring C.gn_progress
 	result                    C.gn_result
-	returned                  chan struct{}
+	returned, restored        chan struct{}
 }
 
 // heldUpAfter is longer than a call waits for the driver's lock, unless that is held across GPU work.
-const heldUpAfter = int64(2 * time.Millisecond)
+const heldUpAfter = int64(time.Millisecond)
 
 func (d *device) Syncs(s driver.Stream) (here int, anywhere bool) {
 	at, _ := d.locate(s)
@@ -61,7 +61,7 @@ func (d *device) StartSync(s driver.Stream, e driver.Event) error {
 	if err := d.Uncaptured(s); err != nil {
 		return err
 	}
-	l, patience := &legacySync{at: at, returned: make(chan struct{})}, heldUpAfter
+	l, patience := &legacySync{at: at, returned: make(chan struct{}), restored: make(chan struct{})}, heldUpAfter
 	if at.primary == 0 { // its owner may destroy it next, which only a sync that has begun survives
 		patience = sys.Never
 	}
@@ -70,8 +70,12 @@ func (d *device) StartSync(s driver.Stream, e driver.Event) error {
 		defer d.countSyncs(at, -1)
 		l.run()
 	}()
-	if awaitCall(&l.flagging, patience) {
-		awaitCall(&l.restoring, patience) // which follows the start of the sync
+	select {
+	case <-l.restored: // which follows the start of the sync
+	case <-time.After(time.Duration(heldUpAfter)):
+		if awaitCall(&l.flagging, patience) {
+			awaitCall(&l.restoring, patience)
+		}
 	}
 	d.indirect.Store(true)
 	ev.note(record{sync: l})
@@ -80,21 +84,19 @@ func (d *device) StartSync(s driver.Stream, e driver.Event) error {
 
 func (l *legacySync) run() {
 	schedule := C.gn_flag_blocking(l.at, &l.flagging).value // if that fails, the sync spins
-	restored := make(chan struct{})
 	go func() {
-		defer close(restored)
+		defer close(l.restored)
 		awaitCall(&l.call, 0)
 		C.gn_restore_schedule(l.at, C.uint(schedule), &l.restoring)
 	}()
 	l.result = C.gn_legacy_sync(l.at, &l.call)
 	close(l.returned)
-	<-restored
+	<-l.restored
 }
 
 // awaitCall reports whether another goroutine's call has returned, or gives up once that has waited for so long.
 func awaitCall(p *C.gn_progress, patience int64) (returned bool) {
 	for since := int64(sys.Never); ; {
-		runtime.Gosched() // it may not have begun
 		switch stage, now := C.gn_stage(p), sys.Now(); stage {
 		case C.GN_RETURNED:
 			return true
@@ -105,6 +107,7 @@ func awaitCall(p *C.gn_progress, patience int64) (returned bool) {
 			time.Sleep(time.Duration(min(now-since, heldUpAfter)))
 		default:
 			since = sys.Never
+			runtime.Gosched() // it may not have begun
 		}
 	}
 }
