@@ -231,6 +231,15 @@ func (e *Estimate) Idle(band *plan.Band) plan.Report {
 	return plan.Report{Park: band.Park, Outcome: plan.Immediate, Queries: 1, Sampled: sampled, Exact: sampled}
 }
 
+// Latest returns the last of the ends that are foretold, or 0.
+func (w *Wait) Latest() int64 {
+	_, latest := w.Expected()
+	for core := 1; core < w.forecast.count; core += 2 {
+		latest = max(latest, w.forecast.spans[core].to)
+	}
+	return latest
+}
+
 // Expected returns the span in which the work should end, or an empty one.
 func (w *Wait) Expected() (from, to int64) {
 	const grace = 25 * us

@@ -90,8 +90,8 @@ func (c *cursor) lookSoon() {
 }
 
 // An event says "done" sooner than a stream does, and never blocks. So the stream is
-// asked as well only about a wait that is doubted: one that has outlasted its
-// expected end by a little, or has lasted long. It is doubted again when half as much
+// asked as well only about a wait that is doubted: one that has outlasted every
+// foretold end by a little, or has lasted long. It is doubted again when half as much
 // time has passed again, and at each look while the stream's events lag.
 const (
 	soonestDoubted = int64(2 * time.Millisecond)
@@ -120,9 +120,11 @@ func (c *cursor) begin(now int64) {
 	c.wait.Begin(now, work, &m.Band, &m.estimate, means)
 	m.mu.Unlock()
 	c.begun, c.step, c.aside, c.sleptAt = true, predict.Step{}, nil, c.set.alarm.Slept(now)
-	_, expected := c.wait.Expected()
 	since := max(m.awaitedAt, t.lastEnd)
-	c.doubtAt = min(max(expected, since)+soonestDoubted, since+surelyDoubted)
+	c.doubtAt = min(max(c.wait.Latest(), since)+soonestDoubted, since+surelyDoubted)
+	if t.syncAt != 0 && c.seq == t.last {
+		t.syncAt = min(t.syncAt, c.doubtAt)
+	}
 }
 
 // doubted reports whether to ask the stream now, and brings the next look forward to

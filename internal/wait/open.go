@@ -37,7 +37,7 @@ type opening struct {
 	captured error // or cannot be just now, which fails only a call that is making it
 	begun    bool  // by Begin, and not by Record alone
 	fed      bool  // a caller goes on to queue work
-	syncAt   int64 // if not 0, it should have ended by then, and a Syncer is not to record it before
+	syncAt   int64 // if not 0, a Syncer is not to record it before then, when it is doubted
 	direct   bool  // it is not to be recorded yet, and a look asks the stream
 }
 
@@ -93,11 +93,10 @@ func (t *Track) Begin(d Description, how Manner) (seq uint64, err error) {
 	length, known := d.length()
 	usual := t.Kind == Stream && d.Band.Park == plan.Auto
 	t.begun, t.fed = true, t.fed || how == Later
-	length = max(length, d.Told)
-	short := usual && t.prompt == 0 && !t.fed && (known || t.Syncer != nil) && length < surelyDoubted
+	short := usual && t.prompt == 0 && !t.fed && (known || t.Syncer != nil) && max(length, d.Told) < surelyDoubted
 	t.direct, t.syncAt = t.Kind == Event || how == Untimed && short, 0
 	if t.Syncer != nil && how == Timed && short {
-		t.syncAt = now + length + soonestDoubted
+		t.syncAt = now + surelyDoubted
 	}
 	inline := t.Kind == PerThread || how == Untimed && !usual
 	if how == Untimed || inline || t.direct {

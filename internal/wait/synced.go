@@ -27,7 +27,7 @@ const mostSyncs, mostFedSyncs = 8, 32
 
 // LatestSync is how long a Timed mark may go without its thread. If it is given up before
 // that, and then awaited again, it covers later work.
-const LatestSync = time.Duration(surelyDoubted + soonestDoubted)
+const LatestSync = time.Duration(surelyDoubted)
 
 const watchFor = int64(20 * time.Microsecond)
 
@@ -47,8 +47,7 @@ func (c *cursor) goesAside(now int64) bool {
 	if !t.synced(m) || t.direct || t.shared > 0 || c.seq != t.last || m.Band.Park != plan.Auto || t.group.Loop.Virtual() {
 		return false
 	}
-	_, to := c.wait.Expected() // 0 with no forecast
-	return m.event == 0 || now < to+soonestDoubted
+	return m.event == 0 || now < c.wait.Latest()+soonestDoubted
 }
 
 // watch takes the place of a look that goes aside. Near the expected end it wakes when the helper

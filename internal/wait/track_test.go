@@ -111,6 +111,17 @@ func TestAWaitThatEndsAsExpectedAsksOneQuestion(t *testing.T) {
 	}
 }
 
+func TestWaitsOfSeveralKnownLengthsAreNotDoubted(t *testing.T) {
+	p, random := newPaced(t), rand.New(rand.NewPCG(1, 2))
+	for i := range 200 {
+		if i == 100 {
+			clear(p.calls)
+		}
+		p.step([]time.Duration{1, 1, 1, 6}[random.IntN(4)]*time.Millisecond, p.explicit)
+	}
+	require.Zero(t, p.count("stream"))
+}
+
 func TestAnEventThatLagsMakesOneWaitALittleLate(t *testing.T) {
 	p := newPaced(t)
 	for range 20 {
