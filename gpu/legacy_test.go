@@ -307,7 +307,7 @@ func TestWaitsThatJoinOneOnTheDefaultStreamTakeFewThreads(t *testing.T) {
 	})
 }
 
-func TestASyncThatACaptureRefusesLeavesItsWaitToHelpers(t *testing.T) {
+func TestASyncThatACaptureRefusesIsMadeAgain(t *testing.T) {
 	eachScene(t, gpu.Options{}, func(t *testing.T, c *scene) {
 		if c.needsCUDA(); c.Control == nil {
 			t.Skip("only a stand-in can be held up at will")
@@ -322,10 +322,13 @@ func TestASyncThatACaptureRefusesLeavesItsWaitToHelpers(t *testing.T) {
 			c.untilSyncs(0)
 			require.True(t, got(p.engine.EndCapture(captured)))
 		})
+		sets := c.Control.Calls("cuCtxSetFlags")
 		c.Control.Hang("cuStreamQuery")
 		defer c.Control.Unhang("cuStreamQuery")
 		requireCode(t, gpuring.ErrTimeout, rig.Receive(t, inBackground(func() error { return m.Wait(briefly(t)) })))
 		c.Control.Unhang("cuStreamQuery")
+		rig.Eventually(t, "it was made again", func() bool { return !got(m.Poll()) && c.Control.Calls("cuCtxSetFlags") >= sets+2 })
+		p.hold(0)
 		open()
 		require.NoError(t, m.Wait(rig.Context(t)))
 	})

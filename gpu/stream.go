@@ -199,7 +199,7 @@ var errStreamClosed = errs.New(gpuring.ErrClosed, "the stream is closed")
 func (s *Stream) Close() error {
 	s.track.Fail(errStreamClosed)
 	if (s.kind == wholeDevice || s.handle == legacyHandle) && (s.track.Helped() || len(s.asking) == 0) {
-		go func() { _ = s.close() }() // the call may last as long as the work
+		go func() { _ = s.close() }() // the call, or the query of a look, may last as long as the work
 		return nil
 	}
 	return s.close()

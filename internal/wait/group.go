@@ -37,6 +37,7 @@ type Group struct {
 	seatsGiven  bool      // which then binds those too
 
 	overdue atomic.Int32 // hand-overs whose callers have left without them
+	aside   atomic.Int32 // helpers that make looks
 	alone   atomic.Bool
 
 	mu           sync.Mutex

@@ -29,7 +29,10 @@ const mostSyncs, mostFedSyncs = 8, 32
 // that, and then awaited again, it covers later work.
 const LatestSync = time.Duration(surelyDoubted)
 
-const watchFor = int64(20 * time.Microsecond)
+const (
+	mostAside = 4 // helpers of a group; one whose wait was given up stays until its sleep ends
+	watchFor  = int64(20 * time.Microsecond)
+)
 
 // All but lookAside need Track.mu.
 
@@ -44,27 +47,35 @@ func (t *Track) threadFree() bool {
 func (c *cursor) goesAside(now int64) bool {
 	t := c.track
 	m := t.pending(c.seq)
-	if !t.synced(m) || t.direct || t.shared > 0 || c.seq != t.last || m.Band.Park != plan.Auto || t.group.Loop.Virtual() {
+	if !t.synced(m) || t.direct || t.shared > 0 || c.seq != t.last || m.Band.Park != plan.Auto ||
+		t.group.Loop.Virtual() || c.aside == nil && t.group.aside.Load() >= mostAside {
 		return false
 	}
 	return m.event == 0 || now < c.wait.Latest()+soonestDoubted
 }
 
 // watch takes the place of a look that goes aside. Near the expected end it wakes when the helper
-// does, if there are cores for both. Else it comes now and then, since the helper may be blocked.
+// does, if there are cores for both. Else it comes now and then, and has the mark recorded in time,
+// since the helper may be blocked.
 func (c *cursor) watch(now int64, by *pollSet) {
 	t, seq := c.track, c.seq
 	if c.aside == nil {
 		c.aside = &loop.Alarm{Waker: sys.NewSleeper(), Crowded: float64(max(Seated(), 1)+1) >= t.group.cpus}
+		t.group.aside.Add(1)
 		go c.lookAside(c.aside)
 	}
 	at := now + int64(WaitDoubt)
 	if from, to := c.wait.Expected(); now < to && !c.aside.Crowded && c.set.conditions(false).MaySpin {
 		at = min(at, max(c.step.At, from-sharp))
 	}
+	if t.syncAt > now {
+		at = min(at, t.syncAt)
+	}
 	c.set.schedule(c, at)
 	if asOf := t.opens; t.pending(seq).event != 0 && t.query(seq) {
 		t.end(seq, asOf, now, by)
+	} else if t.recordingAt == 0 && t.wantsEvent() {
+		t.doubt()
 	}
 	if at <= now { // a spin that kept taking the lock would put the helper to sleep
 		t.mu.Unlock()
@@ -81,6 +92,7 @@ func (c *cursor) lookAside(alarm *loop.Alarm) {
 	never := func() int64 { return sys.Never }
 	sleep := func(ns int64, handoff bool) { alarm.Waker.Sleep(ns, handoff) }
 	current := func() bool { return c.waits > 0 && c.begun && c.aside == alarm }
+	defer t.group.aside.Add(-1)
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for current() {
@@ -90,7 +102,8 @@ func (c *cursor) lookAside(alarm *loop.Alarm) {
 			c.lookSoon()
 			return
 		}
-		if c.wait.Wake(now, false); t.pending(seq).event != 0 {
+		c.wait.Wake(now, false)
+		if t.pending(seq).event != 0 {
 			t.peek(seq, now)
 		}
 		if current() {
@@ -99,9 +112,7 @@ func (c *cursor) lookAside(alarm *loop.Alarm) {
 		if !current() {
 			return
 		}
-		if c.step = c.wait.Pending(now, c.set.conditions(false)); t.recordingAt == 0 && t.wantsEvent() {
-			t.doubt()
-		}
+		c.step = c.wait.Pending(now, c.set.conditions(false))
 		until := c.step.At
 		t.mu.Unlock()
 		alarm.Sleep(sys.Now(), until, never, sleep)

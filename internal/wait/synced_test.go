@@ -12,6 +12,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpuring/gpuring/internal/loop"
+	"github.com/gpuring/gpuring/internal/sys"
+	"github.com/gpuring/gpuring/plan"
 )
 
 type threads struct{ atomic.Int32 }
@@ -89,4 +91,40 @@ func TestAWaitThatJoinsALaterOneDoesNotPutOffItsThread(t *testing.T) {
 	require.Equal(t, f.begin(t, Later), f.begin(t, Timed))
 	resume()
 	until(t, "it was recorded", func() bool { return f.count("record") == 1 })
+}
+
+func TestAMarkGetsItsThreadThoughItsHelperIsHeldUp(t *testing.T) {
+	_, g := newGroup(t, false, 1)
+	f := newFake(g, Stream)
+	f.Syncer = new(threads)
+	finish, seq := f.work(), f.begin(t, Timed)
+	var asking atomic.Bool // a real stream takes one question at a time
+	resumed := make(chan struct{})
+	defer close(resumed)
+	f.on("stream", func() error {
+		if !asking.Swap(true) {
+			<-resumed
+		}
+		return nil
+	})
+	result := inBackground(func() error { return f.Wait(context.Background(), seq) })
+	until(t, "it was recorded", func() bool { return f.count("record") == 1 })
+	f.work()
+	finish()
+	require.NoError(t, receive(t, result))
+}
+
+func TestWaitsThatAreGivenUpLeaveFewHelpers(t *testing.T) {
+	_, g := newGroup(t, false, 1)
+	f := newFake(g, Stream)
+	f.Syncer, f.point.Band = new(threads), plan.MustParse("auto:late_us=100000").Bands()[0]
+	f.work()
+	seq, err := f.Begin(Description{Estimator: &f.point, Told: int64(time.Minute)}, Timed)
+	require.NoError(t, err)
+	for range 100 {
+		ended, _ := f.WaitUntil(seq, nil, sys.Now()+int64(100*time.Microsecond))
+		require.False(t, ended)
+		require.LessOrEqual(t, g.aside.Load(), int32(mostAside))
+	}
+	until(t, "they ended", func() bool { return g.aside.Load() == 0 })
 }

@@ -217,7 +217,7 @@ func (d *device) SyncEvent(e driver.Event) error {
 			return err
 		}
 	case r.sync != nil:
-		return d.awaitSync(r.sync)
+		<-r.sync.returned
 	case d.vendor == CUDA:
 		return d.check(C.gn_event_sync(r.at, r.raw, 0))
 	}

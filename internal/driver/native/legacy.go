@@ -5,6 +5,7 @@ import "C"
 
 import (
 	"runtime"
+	"sync"
 	"time"
 
 	"github.com/gpuring/gpuring"
@@ -29,6 +30,7 @@ type legacySync struct {
 	flagging, call, restoring C.gn_progress
 	result                    C.gn_result
 	returned, restored        chan struct{}
+	again                     func() *legacySync // starts, once, the sync that takes its place
 }
 
 // heldUpAfter is longer than a call waits for the driver's lock, unless that is held across GPU work.
@@ -61,15 +63,10 @@ func (d *device) StartSync(s driver.Stream, e driver.Event) error {
 	if err := d.Uncaptured(s); err != nil {
 		return err
 	}
-	l, patience := &legacySync{at: at, returned: make(chan struct{}), restored: make(chan struct{})}, heldUpAfter
+	l, patience := d.startSync(at), heldUpAfter
 	if at.primary == 0 { // its owner may destroy it next, which only a sync that has begun survives
 		patience = sys.Never
 	}
-	d.countSyncs(at, 1)
-	go func() {
-		defer d.countSyncs(at, -1)
-		l.run()
-	}()
 	select {
 	case <-l.restored: // which follows the start of the sync
 	case <-time.After(time.Duration(heldUpAfter)):
@@ -80,6 +77,17 @@ func (d *device) StartSync(s driver.Stream, e driver.Event) error {
 	d.indirect.Store(true)
 	ev.note(record{sync: l})
 	return nil
+}
+
+func (d *device) startSync(at C.gn_device) *legacySync {
+	l := &legacySync{at: at, returned: make(chan struct{}), restored: make(chan struct{})}
+	l.again = sync.OnceValue(func() *legacySync { return d.startSync(at) })
+	d.countSyncs(at, 1)
+	go func() {
+		defer d.countSyncs(at, -1)
+		l.run()
+	}()
+	return l
 }
 
 func (l *legacySync) run() {
@@ -121,14 +129,9 @@ func (d *device) querySync(l *legacySync) (bool, error) {
 	if err := d.check(C.gn_alive(l.at)); err != nil {
 		return false, err
 	}
-	return d.finished(l.result)
-}
-
-func (d *device) awaitSync(l *legacySync) error {
-	<-l.returned
-	_, err := d.querySync(l)
-	if gpuring.CodeOf(err) == gpuring.ErrCapturing { // a capture began just before it
-		return d.check(C.gn_stream_sync(l.at, C.GN_STREAM_LEGACY))
+	done, err := d.finished(l.result)
+	if gpuring.CodeOf(err) == gpuring.ErrCapturing && C.gn_stream_uncaptured(l.at, C.GN_STREAM_LEGACY).status == C.GN_OK {
+		return d.querySync(l.again()) // a capture had begun just before it
 	}
-	return err
+	return done, err
 }
