@@ -28,7 +28,7 @@ import (
 )
 
 // version is also the Python package's.
-const version = "0.2.0"
+const version = "0.3.0"
 
 const usage = `Usage:
   gpuring run [flags] -- PROGRAM [ARGS...]           run a CUDA program on less CPU

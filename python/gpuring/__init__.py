@@ -28,7 +28,7 @@ from ._errors import (
 from ._health import Histogram, PointStats, Stats, health, poison, stats
 from ._sync import synchronize
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CapturingError",
