@@ -71,7 +71,7 @@ func TestDefaultStreamsAreServedAndThePerThreadOneNeedsALockedThread(t *testing.
 		err := errOf(c.Device.Adopt(2))
 		requireCode(t, gpuring.ErrForeignStream, err)
 		require.ErrorContains(t, err, "per-thread")
-		require.Zero(t, c.Device.Stats().Streams)
+		rig.Eventually(t, "they were let go", func() bool { return c.Device.Stats().Streams == 0 }) // Close stays for no helper
 	}))
 }
 

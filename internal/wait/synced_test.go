@@ -98,11 +98,11 @@ func TestAMarkGetsItsThreadThoughItsHelperIsHeldUp(t *testing.T) {
 	f := newFake(g, Stream)
 	f.Syncer = new(threads)
 	finish, seq := f.work(), f.begin(t, Timed)
-	var asking atomic.Bool // a real stream takes one question at a time
+	defer f.Fail(context.Canceled)
 	resumed := make(chan struct{})
 	defer close(resumed)
 	f.on("stream", func() error {
-		if !asking.Swap(true) {
+		if strings.Contains(string(debug.Stack()), "(*cursor).lookAside(") {
 			<-resumed
 		}
 		return nil
