@@ -107,7 +107,7 @@ func newDevice(r *reactor.Reactor, drv driver.Driver, o Options) (*Device, error
 		return nil, err
 	}
 	if o.EngineStreams > 0 {
-		d.beforehand(d.reserveSides)
+		d.reserveSidesAtOpen()
 	}
 	return d, nil
 }

@@ -18,9 +18,9 @@ type spareSide struct {
 	used   bool // it may still wait for a closed stream's work
 }
 
-// beforehand runs fn, but stays for it only briefly once it has begun: in Python, a wait with a deadline may be
+// reserveSidesAtOpen stays only briefly once reserveSides has begun: in Python, a wait with a deadline may be
 // what opens the device.
-func (d *Device) beforehand(fn func() error) {
+func (d *Device) reserveSidesAtOpen() {
 	if d.spareSides == nil {
 		return
 	}
@@ -28,7 +28,7 @@ func (d *Device) beforehand(fn func() error) {
 	go func() {
 		defer close(done)
 		close(begun)
-		_ = d.untimed(fn) // a wait does without, or meets the failure again
+		_ = d.untimed(d.reserveSides) // a wait does without, or meets the failure again
 	}()
 	<-begun
 	select {

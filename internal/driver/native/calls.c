@@ -45,10 +45,10 @@ gn_result gn_close(gn_device d) {
   return leave(&c);
 }
 
-gn_result gn_stream_new(gn_device d, unsigned flags) {
+gn_result gn_stream_new(gn_device d) {
   scope c;
   gn_stream s = 0;
-  if (enter(&c, d) && TRY(c, stream_create, &s, flags)) c.result.value = s;
+  if (enter(&c, d) && TRY(c, stream_create, &s, GN_STREAM_NON_BLOCKING)) c.result.value = s;
   return leave(&c);
 }
 

@@ -131,7 +131,7 @@ gn_result gn_count(const gn_api *api);
 gn_result gn_open(const gn_api *api, int ordinal, gn_device *d, gn_info *info);
 gn_result gn_close(gn_device d);
 
-gn_result gn_stream_new(gn_device d, unsigned flags);
+gn_result gn_stream_new(gn_device d);
 gn_result gn_stream_destroy(gn_device d, gn_stream s);
 gn_result gn_stream_uncaptured(gn_device d, gn_stream s);
 gn_result gn_stream_query(gn_device d, gn_stream s);

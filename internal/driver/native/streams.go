@@ -83,7 +83,7 @@ func (d *device) locate(s driver.Stream) (C.gn_device, C.gn_stream) {
 
 func (d *device) newStream() (*stream, error) {
 	d.destroyDrained(false)
-	r := C.gn_stream_new(d.c, C.GN_STREAM_NON_BLOCKING)
+	r := C.gn_stream_new(d.c)
 	if err := d.check(r); err != nil {
 		return nil, err
 	}

@@ -246,7 +246,7 @@ func UntilStack(t testing.TB, what string, parts ...string) {
 // UntilPrepared waits until no device is making streams in the background.
 func UntilPrepared(t testing.TB) {
 	t.Helper()
-	Eventually(t, "the streams were made", func() bool { return !anyStack("(*Device).beforehand") })
+	Eventually(t, "the streams were made", func() bool { return !anyStack("(*Device).reserveSidesAtOpen") })
 }
 
 func anyStack(parts ...string) bool {
